@@ -1,0 +1,4 @@
+from ckptjobs.cli import program
+
+if __name__ == "__main__":
+    program()

@@ -1,0 +1,1 @@
+"""Manifests, their ledgers, and running their items locally or on Slurm."""

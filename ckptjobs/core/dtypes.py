@@ -1,0 +1,71 @@
+"""Element types under torch's and safetensors' names, without importing either."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str
+    """torch's name, without `torch.`."""
+    size: int
+    code: str | None
+    """safetensors' name, if it has one."""
+    storage: str | None = None
+    """The storage class that `torch.save` names. Newer dtypes have none."""
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def floating(self) -> bool:
+        return "float" in self.name
+
+    @cached_property
+    def raw(self) -> np.dtype[Any]:
+        """The numpy type that carries the bits. Copies use it, so that no NaN is ever normalised."""
+        return np.dtype(f"u{self.size}" if self.size <= 8 else f"V{self.size}")
+
+    @cached_property
+    def numeric(self) -> np.dtype[Any]:
+        """The numpy type that gives the bits their values."""
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+
+
+_ALL = (
+    DType("bool", 1, "BOOL", "BoolStorage"),
+    DType("uint8", 1, "U8", "ByteStorage"),
+    DType("int8", 1, "I8", "CharStorage"),
+    DType("int16", 2, "I16", "ShortStorage"),
+    DType("int32", 4, "I32", "IntStorage"),
+    DType("int64", 8, "I64", "LongStorage"),
+    DType("uint16", 2, "U16"),
+    DType("uint32", 4, "U32"),
+    DType("uint64", 8, "U64"),
+    DType("float16", 2, "F16", "HalfStorage"),
+    DType("bfloat16", 2, "BF16", "BFloat16Storage"),
+    DType("float32", 4, "F32", "FloatStorage"),
+    DType("float64", 8, "F64", "DoubleStorage"),
+    DType("complex64", 8, "C64", "ComplexFloatStorage"),
+    DType("complex128", 16, None, "ComplexDoubleStorage"),
+    DType("float8_e4m3fn", 1, "F8_E4M3"),
+    DType("float8_e5m2", 1, "F8_E5M2"),
+    DType("float8_e4m3fnuz", 1, "F8_E4M3FNUZ"),
+    DType("float8_e5m2fnuz", 1, "F8_E5M2FNUZ"),
+    DType("float8_e8m0fnu", 1, "F8_E8M0"),
+)
+BY_NAME = {dtype.name: dtype for dtype in _ALL}
+BY_CODE = {dtype.code: dtype for dtype in _ALL if dtype.code}
+BY_STORAGE = {dtype.storage: dtype for dtype in _ALL if dtype.storage}
+
+UINT8, INT8 = BY_NAME["uint8"], BY_NAME["int8"]
+FLOAT16, BFLOAT16, FLOAT32 = BY_NAME["float16"], BY_NAME["bfloat16"], BY_NAME["float32"]
+FLOAT8 = BY_NAME["float8_e4m3fn"]

@@ -1,0 +1,189 @@
+"""The copy engine. A pool of threads fills blocks ahead of one writer for each unit, which sums and appends them.
+
+Each file is written once, front to back, which every file system likes. Memory is a fixed number of blocks.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from itertools import count, zip_longest
+from math import prod
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from xxhash import xxh3_128
+from zlib_ng.zlib_ng import crc32
+
+from ckptjobs.core.dtypes import Array
+from ckptjobs.core.lazy import Lazy, Shape, regions
+from ckptjobs.core.plan import File, Part, Trailer, Unit, size_of
+from ckptjobs.core.reader import BLOCK, Reader
+
+_ALIGN = 64
+_FLUSH_EVERY = 8 << 20
+
+
+class Destination(Protocol):
+    def partial(self, file: File) -> Path:
+        """Where to write the file."""
+
+    def finish(self, unit: Unit, checksums: Sequence[str]) -> None:
+        """The unit's files are whole and flushed."""
+
+
+class _Piece(NamedTuple):
+    part: Part
+    size: int
+    start: Shape = ()
+    shape: Shape = ()
+    opens: bool = False
+    """It is the first piece of a tensor."""
+
+
+class _Block(NamedTuple):
+    position: int
+    size: int
+    pieces: list[_Piece]
+
+
+def _blocks(file: File, most: int) -> Iterator[_Block]:
+    """Cut the file by its tensors' bytes alone, so that sibling ranks are cut at the same rows."""
+    pieces: list[_Piece] = []
+    position = size = held = 0
+    for part in file.parts:
+        if not isinstance(part, Lazy):
+            pieces.append(_Piece(part, size_of(part)))
+            size += pieces[-1].size
+            continue
+        for index, (start, shape) in enumerate(regions(part.shape, most // part.dtype.size)):
+            length = prod(shape) * part.dtype.size
+            if held + length > most:
+                yield _Block(position, size, pieces)
+                pieces, position, size, held = [], position + size, 0, 0
+            pieces.append(_Piece(part, length, start, shape, not index))
+            size, held = size + length, held + length
+    yield _Block(position, size, pieces)
+
+
+class _Slot:
+    """A buffer that is filled and written over and over."""
+
+    def __init__(self) -> None:
+        self._buffer = np.empty(BLOCK + BLOCK // 16, np.uint8)
+
+    def fill(self, blocks: Sequence[_Block | None], reader: Reader) -> list[Array]:
+        needed = sum(block.size + 2 * _ALIGN for block in blocks if block)
+        if needed > self._buffer.size:
+            self._buffer = np.empty(needed, np.uint8)
+        filled, at = [], 0
+        for block in blocks:
+            position, total, pieces = block or (0, 0, [])
+            at += (position - at) % _ALIGN  # what is aligned in the file is aligned in memory
+            filled.append(self._buffer[at : at + total])
+            for part, size, start, shape, _ in pieces:
+                if isinstance(part, bytes):
+                    self._buffer.data[at : at + size] = part
+                elif size and not isinstance(part, Trailer):
+                    part.fill(start, np.ndarray(shape, part.dtype.raw, self._buffer, at), reader)
+                at += size
+        return filled
+
+
+class _Output:
+    """One file being appended to."""
+
+    def __init__(self, file: File, path: Path, descriptor: int) -> None:
+        self._path, self._descriptor = path, descriptor
+        self._crcs: list[int] | None = [] if any(isinstance(part, Trailer) for part in file.parts) else None
+        self._hash = xxh3_128()
+        self._flushed = 0
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            error.filename = os.fspath(self._path)
+            raise
+
+    def append(self, block: _Block, buffer: Array) -> None:
+        data = buffer.data
+        if self._crcs is not None:
+            at = 0
+            for part, size, _, _, opens in block.pieces:
+                if isinstance(part, Trailer):
+                    data[at : at + size] = part.render(self._crcs)
+                elif not isinstance(part, bytes):
+                    self._crcs.append(crc32(data[at : at + size], 0 if opens else self._crcs.pop()))
+                at += size
+        self._hash.update(data)
+        with self._naming_the_file():
+            while len(data):
+                data = data[os.write(self._descriptor, data) :]
+            end = block.position + block.size
+            if end - self._flushed >= _FLUSH_EVERY and hasattr(os, "posix_fadvise"):
+                # This starts the write-back, so the disk works while we copy and the last flush is short.
+                os.posix_fadvise(self._descriptor, self._flushed, end - self._flushed, os.POSIX_FADV_DONTNEED)
+                self._flushed = end
+
+    def flush(self) -> str:
+        with self._naming_the_file():
+            os.fsync(self._descriptor)
+        return self._hash.hexdigest()
+
+
+def default_workers() -> int:
+    return min(max(os.cpu_count() or 1, 4), 8)
+
+
+def write(units: Sequence[Unit], destination: Destination, workers: int, advance: Callable[[int], None]) -> None:
+    """Write the units, largest first. An error or a signal stops all threads within a block."""
+    waiting = deque(sorted(units, key=lambda unit: -sum(file.size for file in unit)))
+    large = sum(sum(file.size for file in unit) > BLOCK for unit in units)
+    lanes = max(1, min(large, workers // 2))
+    stop = threading.Event()
+
+    def write_unit(unit: Unit, slots: Sequence[_Slot]) -> None:
+        ahead: deque[tuple[Sequence[_Block | None], Future[list[Array]]]] = deque()
+        with ExitStack() as files:
+            outputs = []
+            for file in unit:
+                path = destination.partial(file)
+                outputs.append(_Output(file, path, files.enter_context(open(path, "wb", buffering=0)).fileno()))
+            steps = zip_longest(*(_blocks(file, BLOCK // len(unit)) for file in unit))
+            turn = count()
+            while not stop.is_set():
+                while len(ahead) < len(slots) and (step := next(steps, None)):
+                    ahead.append((step, fillers.submit(slots[next(turn) % len(slots)].fill, step, reader)))
+                if not ahead:
+                    break
+                blocks, filled = ahead.popleft()
+                for output, block, buffer in zip(outputs, blocks, filled.result(), strict=True):
+                    if block:
+                        output.append(block, buffer)
+                        advance(block.size)
+            else:
+                return
+            checksums = [output.flush() for output in outputs]
+        reader.settle()
+        destination.finish(unit, checksums)
+
+    def lane() -> None:
+        slots = [_Slot() for _ in range(max(2, (workers + 2) // lanes))]
+        while not stop.is_set():
+            try:
+                unit = waiting.popleft()
+            except IndexError:
+                return
+            write_unit(unit, slots)
+
+    with Reader() as reader, ThreadPoolExecutor(workers) as fillers, ThreadPoolExecutor(lanes) as writers:
+        try:
+            for finished in wait([writers.submit(lane) for _ in range(lanes)], return_when=FIRST_EXCEPTION).done:
+                finished.result()
+        finally:
+            stop.set()

@@ -1,0 +1,60 @@
+"""The ways in which a job ends other than well, and the words for them."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable
+
+log = logging.getLogger("ckptjobs")
+
+
+class Refusal(Exception):
+    """Bad input or options. Nothing was written, and the command exits with status 2."""
+
+    def __init__(self, where: str | os.PathLike[str], cause: str, fix: str) -> None:
+        super().__init__(os.fspath(where), cause, fix)
+        self.where, self.cause, self.fix = os.fspath(where), cause, fix
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.cause}.\n{self.fix}"
+
+
+class Corrupt(Refusal):
+    """A record's bytes are not the ones that its writer summed."""
+
+
+class Busy(Refusal):
+    """Another live process holds what this one needs. The same call may succeed later."""
+
+
+class Difference(Exception):
+    """A comparison found a difference. The command exits with status 1."""
+
+
+class Stopped(BaseException):
+    """A signal asked the process to stop."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key under which layer 2 comes before layer 10."""
+    return [(len(part) if index % 2 else 0, part) for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """The first few items, and a count of the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def in_units(count: float) -> str:
+    """A number of bytes as people read it."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.2f} TB"

@@ -1,0 +1,269 @@
+"""Lazy tensors: a dtype, a shape, and one verb that fills a buffer with a region.
+
+Building one does no I/O and takes time that does not depend on its size. Buffers hold raw bits (`DType.raw`).
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise, product
+from math import prod
+
+import numpy as np
+
+from ckptjobs.core.dtypes import UINT8, Array, DType
+from ckptjobs.core.reader import BLOCK, Reader
+
+Shape = tuple[int, ...]
+
+_SMALL_RUN = 32 << 10  # bytes below which it is quicker to read many runs at once and sort them in memory
+
+
+def replaced(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def along(array: Array, axis: int, start: int, stop: int) -> Array:
+    return array[(*[slice(None)] * axis, slice(start, stop))]
+
+
+def regions(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
+    """(start, shape) of boxes of at most `most` elements, which laid end to end are the tensor in row order."""
+    if prod(shape) <= most:
+        yield (0,) * len(shape), shape
+        return
+    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= most)
+    inner = shape[axis + 1 :]
+    step = most // prod(inner)
+    for outer in product(*map(range, shape[:axis])):
+        for first in range(0, shape[axis], step):
+            yield (*outer, first, *[0] * len(inner)), (*[1] * axis, min(step, shape[axis] - first), *inner)
+
+
+class Lazy(ABC):
+    __slots__ = ("dtype", "shape")
+    dtype: DType
+    shape: Shape
+
+    @abstractmethod
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        """Write into `out`, which may be any non-empty view, the region of its shape that begins at `start`."""
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.size
+
+    def read(self, reader: Reader) -> Array:
+        """All the raw bits. Crop first: this takes the tensor's size in memory."""
+        out = np.empty(self.shape, self.dtype.raw)
+        if out.size:
+            self.fill((0,) * self.ndim, out, reader)
+        return out
+
+    def values(self, reader: Reader) -> Array:
+        return self.read(reader).view(self.dtype.numeric)
+
+    def crop(self, start: Shape, shape: Shape) -> "Lazy":
+        assert all(0 <= a <= a + n <= size for a, n, size in zip(start, shape, self.shape, strict=True)), self
+        return self if shape == self.shape else _Cropped(self, start, shape)
+
+    def narrow(self, axis: int, start: int, length: int) -> "Lazy":
+        axis %= self.ndim
+        return self.crop(replaced((0,) * self.ndim, axis, start), replaced(self.shape, axis, length))
+
+    def split(self, sizes: Sequence[int], axis: int = 0) -> list["Lazy"]:
+        assert sum(sizes) == self.shape[axis], (sizes, self)
+        return [self.narrow(axis, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+    def chunk(self, count: int, axis: int = 0) -> list["Lazy"]:
+        """`count` equal parts."""
+        return self.split([self.shape[axis] // count] * count, axis)
+
+    def permute(self, *order: int | None) -> "Lazy":
+        """Reorder axes. `None` adds an axis of size 1, and an axis of size 1 may be left out."""
+        return _Rearranged(self, order)
+
+    def select(self, index: int, axis: int = 0) -> "Lazy":
+        axis %= self.ndim
+        return self.narrow(axis, index, 1).permute(*(other for other in range(self.ndim) if other != axis))
+
+    def unsqueeze(self, axis: int = 0) -> "Lazy":
+        axis %= self.ndim + 1
+        return self.permute(*range(axis), None, *range(axis, self.ndim))
+
+    def take(self, indices: Array | Sequence[int], axis: int = 0) -> "Lazy":
+        """Row `i` of the result, along `axis`, is row `indices[i]`."""
+        return _Taken(self, np.asarray(indices, np.int64), axis % self.ndim)
+
+    def reshape(self, *shape: int) -> "Lazy":
+        """The same elements in row order. Reads stay small while regions are runs of whole rows."""
+        assert prod(shape) == prod(self.shape), (shape, self)
+        return self if shape == self.shape else _Reshaped(self, shape)
+
+
+class Held(Lazy):
+    """Bits that are in memory already."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: Array, dtype: DType) -> None:
+        self.array, self.dtype, self.shape = array.view(dtype.raw), dtype, array.shape
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        out[...] = self.array[tuple(slice(a, a + n) for a, n in zip(start, out.shape, strict=True))]
+
+
+class Computed(Lazy):
+    """Values that `compute(start, shape, reader)` makes for any region, in `dtype.numeric` or as raw bits."""
+
+    __slots__ = ("compute",)
+
+    def __init__(self, dtype: DType, shape: Shape, compute: Callable[[Shape, Shape, Reader], Array]) -> None:
+        self.dtype, self.shape, self.compute = dtype, shape, compute
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        # Arithmetic widens to float32 and makes temporaries, so it goes in pieces smaller than a block.
+        for corner, shape in regions(out.shape, BLOCK // 8):
+            piece = self.compute(tuple(a + b for a, b in zip(start, corner, strict=True)), shape, reader)
+            box = (slice(a, a + n) for a, n in zip(corner, shape, strict=True))
+            out[(*box, ...)] = np.asarray(piece).view(self.dtype.raw)
+
+
+class _Cropped(Lazy):
+    __slots__ = ("corner", "source")
+
+    def __init__(self, source: Lazy, corner: Shape, shape: Shape) -> None:
+        self.source, self.corner, self.dtype, self.shape = source, corner, source.dtype, shape
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        self.source.fill(tuple(map(int.__add__, start, self.corner)), out, reader)
+
+
+class _Rearranged(Lazy):
+    __slots__ = ("order", "source")
+
+    def __init__(self, source: Lazy, order: tuple[int | None, ...]) -> None:
+        self.source, self.order, self.dtype = source, order, source.dtype
+        self.shape = tuple([1 if axis is None else source.shape[axis] for axis in order])
+        assert prod(self.shape) == prod(source.shape), (order, source)
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        corner, shape = [0] * self.source.ndim, [1] * self.source.ndim
+        for here, there in enumerate(self.order):
+            if there is not None:
+                corner[there], shape[there] = start[here], out.shape[here]
+        in_source_order = sorted(range(self.ndim), key=lambda here: self.order[here] or 0)
+        # Only axes of size 1 come and go, so this reshape is a view.
+        self.source.fill(tuple(corner), out.transpose(in_source_order).reshape(shape), reader)
+
+
+class _Joined(Lazy):
+    __slots__ = ("axis", "edges", "parts")
+
+    def __init__(self, parts: Sequence[Lazy], axis: int) -> None:
+        self.parts, self.axis, self.dtype = parts, axis, parts[0].dtype
+        self.edges = [0, *accumulate(part.shape[axis] for part in parts)]
+        self.shape = replaced(parts[0].shape, axis, self.edges[-1])
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        axis, edges = self.axis, self.edges
+        first, stop = start[axis], start[axis] + out.shape[axis]
+        position = first
+        while position < stop:
+            index = bisect_right(edges, position) - 1
+            end = min(edges[index + 1], stop)
+            window = out if end - position == stop - first else along(out, axis, position - first, end - first)
+            self.parts[index].fill(replaced(start, axis, position - edges[index]), window, reader)
+            position = end
+
+
+class _Taken(Lazy):
+    __slots__ = ("axis", "indices", "source")
+
+    def __init__(self, source: Lazy, indices: Array, axis: int) -> None:
+        assert not indices.size or 0 <= indices.min() <= indices.max() < source.shape[axis], source
+        self.source, self.indices, self.axis = source, indices, axis
+        self.dtype, self.shape = source.dtype, replaced(source.shape, axis, len(indices))
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        axis = self.axis
+        wanted = self.indices[start[axis] : start[axis] + out.shape[axis]]
+        breaks = np.flatnonzero(np.diff(wanted) != 1) + 1
+        if len(breaks) < 4 or out.nbytes // len(breaks) >= _SMALL_RUN:
+            for first, stop in pairwise([0, *breaks.tolist(), len(wanted)]):
+                self.source.fill(replaced(start, axis, int(wanted[first])), along(out, axis, first, stop), reader)
+            return
+        # Many short runs, as in a rotary reordering: read each cluster of nearby rows once.
+        ordered = np.sort(wanted)
+        gaps = np.flatnonzero(np.diff(ordered) > 4) + 1
+        firsts, lasts = ordered[np.r_[0, gaps]], ordered[np.r_[gaps - 1, -1]]
+        places = np.r_[0, np.cumsum(lasts - firsts + 1)]
+        rows = np.empty(replaced(out.shape, axis, int(places[-1])), out.dtype)
+        for first, (place, stop) in zip(firsts.tolist(), pairwise(places.tolist()), strict=True):
+            self.source.fill(replaced(start, axis, first), along(rows, axis, place, stop), reader)
+        cluster = np.searchsorted(firsts, wanted, "right") - 1
+        np.take(rows, wanted - firsts[cluster] + places[cluster], axis, out, "clip")
+
+
+class _Reshaped(Lazy):
+    __slots__ = ("source",)
+
+    def __init__(self, source: Lazy, shape: Shape) -> None:
+        self.source, self.dtype, self.shape = source, source.dtype, shape
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        # Axes fall into groups that hold as many elements on both sides. In each, read the source's bounding box.
+        corner: list[int] = []
+        box: list[int] = []
+        picks = []
+        for ours, theirs in _matching_groups(self.shape, self.source.shape):
+            flat = np.zeros((), np.int64)
+            for first, count, size in zip(start[ours], out.shape[ours], self.shape[ours], strict=True):
+                flat = flat[..., None] * size + np.arange(first, first + count)
+            places = np.unravel_index(flat.ravel(), self.source.shape[theirs] or (1,))
+            lows = [int(place.min()) for place in places]
+            sizes = [int(place.max()) - low + 1 for place, low in zip(places, lows, strict=True)]
+            picks.append((prod(sizes), np.ravel_multi_index([p - a for p, a in zip(places, lows, strict=True)], sizes)))
+            if theirs.stop > theirs.start:
+                corner += lows
+                box += sizes
+        values = self.source.crop(tuple(corner), tuple(box)).read(reader).reshape([size for size, _ in picks])
+        for axis, (size, pick) in enumerate(picks):
+            if len(pick) != size:
+                values = values.take(pick, axis)
+        out[...] = values.reshape(out.shape)
+
+
+def _matching_groups(one: Shape, other: Shape) -> Iterator[tuple[slice, slice]]:
+    ends = {prod(other[:count]): count for count in range(len(other) + 1)}
+    ours = {prod(one[:count]): count for count in range(len(one) + 1)}
+    cuts = [(0, 0), *((count, ends[size]) for size, count in ours.items() if size in ends)]
+    return ((slice(a, b), slice(c, d)) for (a, c), (b, d) in pairwise(cuts))
+
+
+def join(parts: Sequence[Lazy], axis: int = 0) -> Lazy:
+    """The parts end to end along an axis. They must agree in dtype and on the other axes."""
+    if len(parts) == 1:
+        return parts[0]
+    axis %= parts[0].ndim
+    assert len({(part.dtype, replaced(part.shape, axis, 0)) for part in parts}) == 1, parts
+    return _Joined(parts, axis)
+
+
+def stack(parts: Sequence[Lazy], axis: int = 0) -> Lazy:
+    return join([part.unsqueeze(axis) for part in parts], axis)
+
+
+def zeros(dtype: DType, shape: Shape) -> Lazy:
+    return Held(np.broadcast_to(np.zeros((), dtype.raw), shape), dtype)
+
+
+def of_bytes(data: bytes) -> Lazy:
+    return Held(np.frombuffer(data, np.uint8), UINT8)

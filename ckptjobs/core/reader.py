@@ -1,0 +1,143 @@
+"""Reading records by position from many threads, and checking each against its CRC-32 on the way."""
+
+import os
+import resource
+import threading
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from ckptjobs.core.dtypes import Array
+from ckptjobs.core.errors import Corrupt
+from ckptjobs.core.sources import RESTORE, Record, SourceFile
+
+BLOCK = 4 << 20
+"""The bytes that move at a time: enough for a parallel file system, few enough for the processor's cache."""
+
+_CHEAP_REMAINDER = 64 << 20
+
+
+class _Progress:
+    """What has been read of one record: the sum of an unbroken start, and of pieces that lie beyond it."""
+
+    __slots__ = ("crc", "end", "pieces", "read")
+
+    def __init__(self) -> None:
+        self.end = self.crc = self.read = 0
+        self.pieces: dict[int, tuple[int, int]] = {}
+
+    def add(self, start: int, size: int, crc: int) -> None:
+        if start < self.end or start in self.pieces:
+            return
+        self.pieces[start] = size, crc
+        self.read += size
+        while self.end in self.pieces:
+            size, crc = self.pieces.pop(self.end)
+            self.crc = crc32_combine(self.crc, crc, size)
+            self.end += size
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.buffer = np.empty(0, np.uint8)
+        self.holds: tuple[Record, int, int] | None = None
+
+
+class Reader:
+    """Open files and running checksums. Leaving the `with` block finishes the checks."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._descriptors: dict[SourceFile, int] = {}
+        self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+        self._partial: dict[Record, _Progress] = {}
+        self._checked: set[Record] = set()
+        self._scratch = _Scratch()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        try:
+            if error is None:
+                self.settle()
+        finally:
+            while self._descriptors:
+                os.close(self._descriptors.popitem()[1])
+
+    def bytes_at(self, file: SourceFile, position: int, size: int) -> bytes:
+        """A header's bytes. A range that passes the file's end is refused."""
+        if position < 0 or size < 0 or position + size > file.size:
+            raise file.damaged(f"it is cut short or damaged: it has {file.size} bytes, and refers to {position + size}")
+        data = bytearray(size)
+        self._fill(file, position, memoryview(data))
+        return bytes(data)
+
+    def read_into(self, record: Record, start: int, out: memoryview) -> None:
+        """Fill `out` from byte `start` of the record."""
+        self._fill(record.file, record.start + start, out)
+        if not record.crc or record in self._checked:
+            return
+        crc = crc32(out)
+        if len(out) != record.size:
+            with self._lock:
+                if record in self._checked:
+                    return
+                progress = self._partial.get(record) or self._partial.setdefault(record, _Progress())
+                progress.add(start, len(out), crc)
+                if progress.end < record.size:
+                    return
+                crc = self._partial.pop(record).crc
+        if crc != record.crc:
+            cause = f"{record.name} is corrupt: its CRC-32 is {crc:08x}, but {record.crc:08x} was saved"
+            raise Corrupt(record.file.path, cause, RESTORE)
+        self._checked.add(record)
+
+    def span(self, record: Record, start: int, size: int) -> Array:
+        """The bytes, in this thread's scratch buffer. Asking twice in a row reads once, as column splits do."""
+        scratch = self._scratch
+        if scratch.holds != (record, start, size):
+            scratch.holds = None
+            if scratch.buffer.size < size:
+                scratch.buffer = np.empty(size, np.uint8)
+            self.read_into(record, start, scratch.buffer[:size].data)
+            scratch.holds = record, start, size
+        return scratch.buffer[:size]
+
+    def settle(self) -> None:
+        """Check the records that were read in part, such as a padded vocabulary, where the rest is cheap to read."""
+        with self._lock:
+            cheap = [r for r, seen in self._partial.items() if r.size - seen.read <= max(seen.read, _CHEAP_REMAINDER)]
+        for record in cheap:
+            while gap := self._first_gap(record):
+                self.read_into(record, gap[0], memoryview(bytearray(gap[1])))
+
+    def _first_gap(self, record: Record) -> tuple[int, int] | None:
+        with self._lock:
+            if record in self._checked or (progress := self._partial.get(record)) is None:
+                self._partial.pop(record, None)
+                return None
+            stop = min((start for start in progress.pieces if start > progress.end), default=record.size)
+            return progress.end, min(stop - progress.end, BLOCK)
+
+    def _fill(self, file: SourceFile, position: int, out: memoryview) -> None:
+        descriptor, kept = self._descriptors.get(file), True
+        if descriptor is None:
+            descriptor = os.open(file.path, os.O_RDONLY)
+            with self._lock:
+                if kept := file not in self._descriptors and len(self._descriptors) < self._most_open:
+                    self._descriptors[file] = descriptor
+        try:
+            while len(out):
+                count = os.preadv(descriptor, [out], position)
+                if not count:
+                    raise file.damaged(f"it is cut short: it ends before byte {position + len(out)}")
+                out, position = out[count:], position + count
+        except OSError as error:
+            error.filename = os.fspath(file.path)
+            raise
+        finally:
+            if not kept:
+                os.close(descriptor)

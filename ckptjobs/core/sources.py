@@ -1,0 +1,108 @@
+"""The files that a job reads, each noted as it was when first seen, so that a later change shows."""
+
+import json
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ckptjobs.core import limits
+from ckptjobs.core.errors import Refusal, in_units, some
+
+RESTORE = "Wait for the save to finish, copy the file again, or choose another iteration."
+
+_watched: ContextVar[list["SourceFile"] | None] = ContextVar("watched", default=None)
+
+
+class SourceFile:
+    """An input file. Making one inside `watching()` adds it to the job's inputs."""
+
+    __slots__ = ("inode", "mtime", "path", "size")
+
+    def __init__(self, path: Path) -> None:
+        try:
+            status = path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            raise Refusal(path, "this file is missing", RESTORE) from None
+        if not stat.S_ISREG(status.st_mode):
+            raise Refusal(path, "this is not a regular file", RESTORE)
+        self.path, self.size, self.mtime, self.inode = path, status.st_size, status.st_mtime_ns, status.st_ino
+        if (watched := _watched.get()) is not None:
+            watched.append(self)
+
+    def changed(self) -> bool:
+        try:
+            now = self.path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+        return (now.st_size, now.st_mtime_ns, now.st_ino) != (self.size, self.mtime, self.inode)
+
+    def damaged(self, cause: str) -> Refusal:
+        return Refusal(self.path, cause, RESTORE)
+
+    def require_within(self, size: int, limit: int, what: str) -> None:
+        if size > limit:
+            raise self.damaged(f"{what} takes {in_units(size)}, past the limit of {in_units(limit)}")
+
+    def whole(self, limit: int) -> bytes:
+        self.require_within(self.size, limit, "the file")
+        return self.path.read_bytes()
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    """A run of bytes in a file, with the CRC-32 that its writer stored, or 0 for none."""
+
+    file: SourceFile
+    start: int
+    size: int
+    crc: int = 0
+    name: str = ""
+
+
+@contextmanager
+def watching() -> Iterator[list[SourceFile]]:
+    """Collect each `SourceFile` that this thread makes."""
+    files: list[SourceFile] = []
+    token = _watched.set(files)
+    try:
+        yield files
+    finally:
+        _watched.reset(token)
+
+
+def require_unchanged(files: Iterable[SourceFile]) -> None:
+    if changed := [file.path for file in files if file.changed()]:
+        others = f", as did {some(path.name for path in changed[1:])}" if changed[1:] else ""
+        raise Refusal(
+            changed[0],
+            f"this file changed or vanished while it was being read{others}",
+            "Run the job again once nothing writes to the source.",
+        )
+
+
+def named_by(index: Path, name: object) -> Path:
+    """The file that an index names, which must lie in the index's own folder or below."""
+    if not isinstance(name, str) or not name.isprintable() or name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise Refusal(index, f"it names a file outside the checkpoint: {name!r:.200}", "Use an undamaged checkpoint.")
+    if len(os.fsencode(name)) > 255:
+        raise Refusal(index, "it names a file whose name is too long to exist", "Use an undamaged checkpoint.")
+    return index.parent / name
+
+
+def parse_json(data: bytes, where: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(where, f"this is not valid JSON ({error})", "Mend the file, or copy it again.") from None
+    if not isinstance(value, dict):
+        raise Refusal(where, "this JSON is not an object", "Mend the file, or copy it again.")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(SourceFile(path).whole(limits.JSON_BYTES), path)

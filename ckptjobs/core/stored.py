@@ -1,0 +1,95 @@
+"""The leaves of a lazy tensor: bytes in a file."""
+
+from itertools import accumulate
+from math import prod
+from operator import mul
+from pathlib import Path
+
+import numpy as np
+
+from ckptjobs.core import limits
+from ckptjobs.core.dtypes import UINT8, Array, DType
+from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.reader import BLOCK, Reader
+from ckptjobs.core.sources import Record, SourceFile
+
+_SPAN = BLOCK + BLOCK // 4  # the most bytes read at once to pick a strided region from
+_SKIP = 128 << 10  # a gap of more bytes than this is cheaper to skip than to read
+_TILE = 64
+
+
+def row_strides(shape: Shape) -> Shape:
+    return tuple(accumulate(reversed(shape), mul, initial=1))[-2::-1]
+
+
+def checked_shape(value: object, file: SourceFile, what: str) -> Shape:
+    """A shape, strides or offsets from a header, refused unless they are a few counts."""
+    if isinstance(value, tuple | list) and len(value) <= limits.AXES:
+        size = 1
+        for count in value:
+            if type(count) is not int or not 0 <= count <= limits.TENSOR_BYTES:
+                break
+            size *= count or 1
+        else:
+            if what in ("strides", "offsets") or size <= limits.TENSOR_BYTES:
+                return tuple(value)
+    raise file.damaged(f"the {what} of a tensor must be up to {limits.AXES} counts, of a size that can exist")
+
+
+class Stored(Lazy):
+    """A strided view of a record. `offset` and `strides` count elements."""
+
+    __slots__ = ("offset", "record", "strides")
+
+    def __init__(self, record: Record, dtype: DType, shape: Shape, strides: Shape | None = None, offset: int = 0):
+        self.record, self.dtype, self.shape, self.offset = record, dtype, shape, offset
+        self.strides = row_strides(shape) if strides is None else strides
+        if len(self.strides) != len(shape):
+            raise record.file.damaged(f"{record.name} has {len(shape)} axes but {len(self.strides)} strides")
+        last = offset + sum(map(mul, shape, self.strides)) - sum(self.strides)
+        fits = offset >= 0 and (last + 1) * dtype.size <= record.size
+        if self.nbytes and not (fits and self.nbytes <= max(record.size, limits.REPEATED_BYTES)):
+            raise record.file.damaged(f"{record.name} has {record.size} bytes, too few for a tensor of {self}")
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        first = self.offset + sum(map(mul, start, self.strides))
+        # Leave out axes of size 1, and take the others in the order that they have in the file.
+        axes = sorted([axis for axis, size in enumerate(out.shape) if size > 1], key=lambda a: -self.strides[a])
+        strides = tuple([self.strides[axis] for axis in axes])
+        view = out.transpose(axes + [axis for axis, size in enumerate(out.shape) if size == 1]).squeeze()
+        if view.flags.c_contiguous and strides == row_strides(view.shape):
+            reader.read_into(self.record, first * self.dtype.size, view.reshape(-1).view(np.uint8).data)
+        else:
+            lead = sum(at * stride for at, stride in zip(start, self.strides, strict=True) if stride < strides[0])
+            self._gather(first, lead, strides, view, reader)
+
+    def _gather(self, first: int, lead: int, strides: Shape, out: Array, reader: Reader) -> None:
+        """Copy through the scratch buffer. `lead` is how far into its row of the file the region begins."""
+        size, pitch = self.dtype.size, strides[0]
+        row = 1 + sum((count - 1) * stride for count, stride in zip(out.shape[1:], strides[1:], strict=True))
+        if out.ndim > 1 and ((pitch - row) * size > _SKIP or max(row, pitch) * size > _SPAN):
+            for index in range(len(out)):
+                self._gather(first + index * pitch, 0, strides[1:], out[index], reader)
+            return
+        step = max(1, _SPAN // (max(pitch, 1) * size))
+        for index in range(0, len(out), step):
+            part = out[index : index + step]
+            # Whole rows, so that the file's other columns find them in the scratch buffer, and the CRC has no holes.
+            begin = first + index * pitch - lead
+            length = (len(part) - 1) * pitch + max(lead + row, min(pitch, _SKIP // size))
+            data = reader.span(self.record, begin * size, min(length * size, self.record.size - begin * size))
+            _copy(part, np.ndarray(part.shape, part.dtype, data, lead * size, [stride * size for stride in strides]))
+
+
+def _copy(out: Array, source: Array) -> None:
+    """Assign, in strips where that transposes: numpy alone would miss the cache at every element."""
+    if out.ndim == 2 and out.strides[0] < out.strides[1] and prod(out.shape) > _TILE**2:
+        for row in range(0, len(out), _TILE):
+            out[row : row + _TILE] = source[row : row + _TILE]
+    else:
+        out[...] = source
+
+
+def whole_file(path: Path) -> Lazy:
+    file = SourceFile(path)
+    return Stored(Record(file, 0, file.size, name=path.name), UINT8, (file.size,))

@@ -1,0 +1,65 @@
+"""The few things that need a tensor's values: casts and comparisons, both in bounded blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckptjobs.core.dtypes import Array, DType
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.lazy import Computed, Lazy, Shape, regions
+from ckptjobs.core.reader import BLOCK, Reader
+
+
+def blocks(tensor: Lazy, reader: Reader) -> Iterator[Array]:
+    """The raw bits in row order. Tensors of one shape are cut alike, whatever their dtypes."""
+    return (tensor.crop(start, shape).read(reader) for start, shape in regions(tensor.shape, BLOCK // 4))
+
+
+def cast(tensor: Lazy, dtype: DType, name: str) -> Lazy:
+    """Round to the nearest even, as torch does. A finite value that the new dtype cannot hold is refused."""
+
+    def compute(start: Shape, shape: Shape, reader: Reader) -> Array:
+        before = tensor.crop(start, shape).values(reader)
+        with np.errstate(all="ignore"):
+            before = before.astype(np.float32, copy=False) if dtype.size <= 4 else before
+            after = before.astype(dtype.numeric, copy=False)
+            if dtype.size <= tensor.dtype.size and before.size and not np.abs(before).max() <= 448:
+                lost = np.isfinite(before) & ~np.isfinite(after)
+                if lost.any():
+                    cause = f"it holds {before[lost].flat[0]:g}, which {dtype} cannot hold"
+                    raise Refusal(name, cause, "Choose a dtype of wider range, such as bfloat16, or cast nothing.")
+        return after
+
+    return tensor if tensor.dtype is dtype else Computed(dtype, tensor.shape, compute)
+
+
+def same_bits(one: Lazy, other: Lazy) -> bool:
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    with Reader() as reader:
+        return one is other or all(map(np.array_equal, blocks(one, reader), blocks(other, reader)))
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How two tensors of one shape differ."""
+
+    count: int
+    largest: float
+    """Infinite where a NaN meets anything else, and 0 where only the sign of a zero differs."""
+
+
+def gap(one: Lazy, other: Lazy, reader: Reader) -> Gap:
+    """Tensors of one dtype are compared by their bits, and others by their values."""
+    count, largest = 0, 0.0
+    wide = np.complex128 if "complex" in one.dtype.name + other.dtype.name else np.float64
+    for ours, theirs in zip(blocks(one, reader), blocks(other, reader), strict=True):
+        if one.dtype is other.dtype and np.array_equal(ours, theirs):
+            continue
+        with np.errstate(all="ignore"):
+            a, b = ours.view(one.dtype.numeric).astype(wide), theirs.view(other.dtype.numeric).astype(wide)
+            differs = ours != theirs if one.dtype is other.dtype else (a != b) & ~(np.isnan(a) & np.isnan(b))
+            distance = np.nan_to_num(np.abs(a[differs] - b[differs]), nan=np.inf, posinf=np.inf)
+        count, largest = count + distance.size, max(largest, float(distance.max(initial=0)))
+    return Gap(count, largest)

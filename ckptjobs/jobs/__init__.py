@@ -1,0 +1,42 @@
+"""One module for each job: an `Options` class, and `plan(options)`.
+
+A job whose work is not a plan of files has `run(options, context)` instead.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ckptjobs.core.execute import Context
+    from ckptjobs.core.options import JobOptions
+    from ckptjobs.core.receipt import Receipt
+
+JOBS = {
+    "fsdp-to-hf": "an FSDP or DCP checkpoint to a Hugging Face folder",
+    "megatron-to-hf": "a Megatron checkpoint to a Hugging Face folder",
+    "hf-to-megatron": "a Hugging Face folder to a Megatron checkpoint",
+    "hf-to-dcp": "a Hugging Face folder to a DCP checkpoint",
+    "megatron-reshard": "a Megatron checkpoint to other parallel degrees or its other format",
+    "sat-reshard": "a SAT checkpoint to another tensor-parallel degree",
+    "permute-qkv": "a Megatron-LLM checkpoint to the other rotary layout",
+    "broadcast-load": "load a DCP checkpoint on rank 0 and hand each rank its shard",
+}
+
+
+def module_name(job: str) -> str:
+    return f"{__name__}.{job.replace('-', '_')}"
+
+
+def options_of(job: str) -> "type[JobOptions]":
+    options: type[JobOptions] = import_module(module_name(job)).Options
+    return options
+
+
+def run(job: str, options: "JobOptions", context: "Context | None" = None) -> "Receipt | None":
+    from ckptjobs.core.execute import Context, execute
+
+    module, context = import_module(module_name(job)), context or Context()
+    if hasattr(module, "run"):
+        receipt: Receipt | None = module.run(options, context)
+        return receipt
+    return execute(job, options, lambda: module.plan(options), context)

@@ -1,0 +1,1 @@
+"""What works on the tensors of a running model."""

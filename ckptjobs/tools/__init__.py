@@ -1,0 +1,1 @@
+"""Commands that read checkpoints and write nothing."""
