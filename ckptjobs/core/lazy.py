@@ -27,6 +27,10 @@ def along(array: Array, axis: int, start: int, stop: int) -> Array:
     return array[(*[slice(None)] * axis, slice(start, stop))]
 
 
+def _window(array: Array, start: Shape, shape: Shape) -> Array:
+    return array[tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))] if shape else array
+
+
 def regions(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
     """(start, shape) of boxes of at most `most` elements, which laid end to end are the tensor in row order."""
     if prod(shape) <= most:
@@ -117,7 +121,7 @@ class Held(Lazy):
         self.array, self.dtype, self.shape = array.view(dtype.raw), dtype, array.shape
 
     def fill(self, start: Shape, out: Array, reader: Reader) -> None:
-        out[...] = self.array[tuple(slice(a, a + n) for a, n in zip(start, out.shape, strict=True))]
+        out[...] = _window(self.array, start, out.shape)
 
 
 class Computed(Lazy):
@@ -132,8 +136,7 @@ class Computed(Lazy):
         # Arithmetic widens to float32 and makes temporaries, so it goes in pieces smaller than a block.
         for corner, shape in regions(out.shape, BLOCK // 8):
             piece = self.compute(tuple(a + b for a, b in zip(start, corner, strict=True)), shape, reader)
-            box = (slice(a, a + n) for a, n in zip(corner, shape, strict=True))
-            out[(*box, ...)] = np.asarray(piece).view(self.dtype.raw)
+            _window(out, corner, shape)[...] = np.asarray(piece).view(self.dtype.raw)
 
 
 class _Cropped(Lazy):

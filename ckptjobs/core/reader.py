@@ -50,6 +50,7 @@ class Reader:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._stripes = [threading.Lock() for _ in range(61)]
         self._descriptors: dict[SourceFile, int] = {}
         self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         self._partial: dict[Record, _Progress] = {}
@@ -66,6 +67,10 @@ class Reader:
         finally:
             while self._descriptors:
                 os.close(self._descriptors.popitem()[1])
+
+    def once(self, key: object) -> threading.Lock:
+        """A lock for setting up `key` in one thread alone. Other keys seldom share it."""
+        return self._stripes[hash(key) % len(self._stripes)]
 
     def bytes_at(self, file: SourceFile, position: int, size: int) -> bytes:
         """A header's bytes. A range that passes the file's end is refused."""

@@ -57,7 +57,8 @@ def read(folder: Path) -> Receipt | None:
         files = {name: {"size": sums["size"], "xxh128": sums["xxh128"]} for name, sums in data["files"].items()}
         maps = {"options": dict(data["options"]), "details": dict(data["details"]), "files": files}
         batch = data["batch"] and dict(data["batch"])
-        return Receipt(**known | maps | {"source": Source(**data["source"]), "batch": batch})
+        known |= maps | {"source": Source(**data["source"]), "batch": batch}
+        return Receipt(**known)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         fix = "Convert again to another folder, or remove the receipt."
         raise Refusal(path, f"this receipt is damaged ({type(error).__name__}: {error})", fix) from None

@@ -17,6 +17,7 @@ _MOST_CUTS_A_CHUNK = 64
 
 def assemble(dtype: DType, shape: Shape, tiles: Sequence[Tile], where: Path, name: str) -> Lazy:
     """Cut the tensor into slabs, axis by axis, so that finding a region's chunks is a bisection on each axis."""
+    budget = _MOST_CUTS_A_CHUNK * len(tiles)
 
     def refuse(cause: str) -> Refusal:
         fix = "Wait for the save to finish, copy it again whole, or choose another iteration."
@@ -52,5 +53,4 @@ def assemble(dtype: DType, shape: Shape, tiles: Sequence[Tile], where: Path, nam
             raise refuse(f"are of two dtypes, {dtype} and {part.dtype}")
         if not len(at) == part.ndim == len(shape) or any(map(int.__gt__, map(int.__add__, at, part.shape), shape)):
             raise refuse(f"do not fit its shape {list(shape)}: one of {list(part.shape)} lies at {list(at)}")
-    budget = _MOST_CUTS_A_CHUNK * len(tiles)
     return zeros(dtype, shape) if 0 in shape else slab(tiles, (0,) * len(shape), 0)

@@ -1,0 +1,192 @@
+"""Reading a PyTorch distributed checkpoint: its index at once, and each chunk's own header when it is first needed."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckptjobs.core import limits
+from ckptjobs.core.dtypes import Array, DType
+from ckptjobs.core.errors import Refusal, natural, some
+from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.reader import Reader
+from ckptjobs.core.sources import RESTORE, Record, SourceFile, named_by
+from ckptjobs.core.stored import checked_shape
+from ckptjobs.core.tiles import assemble
+from ckptjobs.formats import pickles, torch_file
+from ckptjobs.formats.pickles import attributes
+
+INDEX = ".metadata"
+
+
+class Header(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+
+class _Chunk(Lazy):
+    """An archive in a data file. Only its pickle knows the strides, and where the bytes begin."""
+
+    __slots__ = ("_stored", "_where")
+
+    def __init__(self, dtype: DType, shape: Shape, where: Record) -> None:
+        self.dtype, self.shape, self._where = dtype, shape, where
+        self._stored: Lazy | None = None
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        if self._stored is None:
+            with reader.once(self):  # one record for all threads, or its CRC would be summed in halves
+                self._stored = self._stored or self._open(reader)
+        self._stored.fill(start, out, reader)
+
+    def _open(self, reader: Reader) -> Lazy:
+        found = torch_file.read_tensor(self._where, reader)
+        long_axes = [size for size in found.shape if size != 1]
+        if found.dtype is not self.dtype or long_axes != [size for size in self.shape if size != 1]:
+            raise self._where.file.damaged(f"{self._where.name} is {found}, but {INDEX} says {self}")
+        if found.shape == self.shape:
+            return found
+        axes = (axis for axis, size in enumerate(found.shape) if size != 1)
+        return found.permute(*[None if size == 1 else next(axes) for size in self.shape])
+
+
+class _Item(NamedTuple):
+    file: SourceFile
+    start: int
+    size: int
+    transformed: bool
+
+
+def index_files(folder: Path) -> list[Path]:
+    """The one index, or each rank's own where ranks saved without talking to each other."""
+    if (folder / INDEX).exists():
+        return [folder / INDEX]
+    own = (path for path in folder.glob(f"__*{INDEX}") if re.fullmatch(r"__[0-9]+\.metadata", path.name))
+    return sorted(own, key=lambda path: natural(path.name))
+
+
+class Checkpoint(Mapping[str, Lazy]):
+    """The tensors by name. A tensor's chunks are checked when it is looked up, so dropped ones never are."""
+
+    def __init__(self, folder: Path) -> None:
+        if not (indexes := index_files(folder)):
+            raise Refusal(folder, f"it has no {INDEX}, so the save did not finish or this is no DCP folder", RESTORE)
+        self.folder = folder
+        self.objects: list[str] = []
+        """The names of values that are no tensors."""
+        self.paths: dict[str, tuple[Any, ...]] = {}
+        """Name -> the keys that led to it in the nested state dict, where the index says."""
+        self._entries: dict[str, list[dict[str, Any]]] = {}
+        self._items: dict[tuple[str, Shape], _Item] = {}
+        self._tensors: dict[str, Lazy] = {}
+        for path in indexes:
+            self._index = SourceFile(path)
+            self._add(attributes(pickles.loads(self._index.whole(limits.PICKLE_BYTES), self._index)))
+
+    def _add(self, metadata: dict[str, Any]) -> None:
+        index = self._index
+        entries, places = metadata.get("state_dict_metadata"), metadata.get("storage_data")
+        if not isinstance(entries, dict) or not isinstance(places, dict) or not all(type(n) is str for n in entries):
+            raise index.damaged("this is not the index of a DCP checkpoint")
+        if len(entries) > limits.TENSORS or len(places) > limits.CHUNKS:
+            raise index.damaged(f"it lists more than {limits.TENSORS} tensors or {limits.CHUNKS} chunks")
+        for name, entry in entries.items():
+            if fields := attributes(entry):
+                self._entries.setdefault(name, []).append(fields)
+            elif name not in self._entries:
+                self.objects.append(name)
+        if isinstance(paths := metadata.get("planner_data"), dict):
+            self.paths |= {name: path for name, path in paths.items() if isinstance(path, tuple)}
+
+        ends: dict[str, int] = {}
+        rows = []
+        for key, place in places.items():
+            key, place = attributes(key), attributes(place)
+            name, file, start, size = (
+                key.get("fqn"),
+                place.get("relative_path"),
+                place.get("offset"),
+                place.get("length"),
+            )
+            if not (type(name) is type(file) is str and type(start) is type(size) is int and min(start, size) >= 0):
+                raise index.damaged("the place of one of its chunks is damaged")
+            ends[file] = max(ends.get(file, 0), start + size)
+            offsets = checked_shape(key.get("offset") or (), index, "offsets")
+            rows.append((name, offsets, file, start, size, bool(place.get("transform_descriptors"))))
+        files = _data_files(index.path, ends)
+        for name, offsets, file, start, size, transformed in rows:
+            self._items[name, offsets] = _Item(files[file], start, size, transformed)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def header(self, name: str) -> Header:
+        entry = self._entries[name][0]
+        properties = entry.get("properties")
+        state = properties.state if isinstance(properties, pickles.Foreign) else None
+        dtype = state[0] if isinstance(state, tuple) and state else attributes(properties).get("dtype")
+        return Header(
+            torch_file.dtype_named(dtype, self._index), checked_shape(entry.get("size"), self._index, "shape")
+        )
+
+    def boxes(self, name: str) -> list[tuple[Shape, Shape]]:
+        """The offsets and shape of each chunk. Replicas, which several indexes may list, count once."""
+        found: dict[tuple[Shape, Shape], None] = {}
+        for entry in self._entries[name]:
+            if not isinstance(chunks := entry.get("chunks"), list):
+                raise self._index.damaged(f"the chunks of {name} are damaged")
+            for chunk in map(attributes, chunks):
+                offsets = checked_shape(chunk.get("offsets"), self._index, "offsets")
+                found[offsets, checked_shape(chunk.get("sizes"), self._index, "shape")] = None
+        return list(found)
+
+    def __getitem__(self, name: str) -> Lazy:
+        if name not in self._tensors:
+            dtype, shape = self.header(name)
+            filled = [(at, size) for at, size in self.boxes(name) if 0 not in size]
+            tiles = [(at, _Chunk(dtype, size, self._record(name, at))) for at, size in filled]
+            self._tensors[name] = assemble(dtype, shape, tiles, self._index.path, name)
+        return self._tensors[name]
+
+    def _record(self, name: str, offsets: Shape) -> Record:
+        if (item := self._items.get((name, offsets))) is None:
+            raise self._index.damaged(f"it does not say where the chunk of {name} at {list(offsets)} is stored")
+        if item.transformed:
+            fix = "Load it with torch.distributed.checkpoint and save it without extensions."
+            raise Refusal(item.file.path, f"{name} was saved through a stream extension such as zstd", fix)
+        return Record(item.file, item.start, item.size, name=name)
+
+    def load(self, name: str) -> Any:
+        """One of `objects`, as a tree of `torch_file`. No code runs."""
+        with Reader() as reader:
+            return torch_file.read_record(self._record(name, ()), reader).tree
+
+    def raw(self, name: str) -> bytes:
+        """One of `objects`, as `torch.save` wrote it."""
+        where = self._record(name, ())
+        where.file.require_within(where.size, limits.PICKLE_BYTES, name)
+        with Reader() as reader:
+            return reader.bytes_at(where.file, where.start, where.size)
+
+    @property
+    def writers(self) -> int:
+        """How many ranks wrote data."""
+        return len({file.path.name.rpartition("_")[0] for file in {item.file for item in self._items.values()}})
+
+
+def _data_files(index: Path, ends: Mapping[str, int]) -> dict[str, SourceFile]:
+    paths = {name: named_by(index, name) for name in sorted(ends, key=natural)}
+    if missing := [name for name, path in paths.items() if not path.exists()]:
+        raise Refusal(index.parent, f"{index.name} names files that are missing: {some(missing)}", RESTORE)
+    files = {name: SourceFile(path) for name, path in paths.items()}
+    if short := [
+        f"{name} ({file.size} of {ends[name]} bytes)" for name, file in files.items() if file.size < ends[name]
+    ]:
+        raise Refusal(index.parent, f"these files are cut short: {some(short)}", RESTORE)
+    return files

@@ -1,0 +1,81 @@
+"""Laying out a PyTorch distributed checkpoint, which `dcp.load` reshards onto any ranks."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from ckptjobs.core.lazy import Lazy, Shape, regions
+from ckptjobs.core.plan import File, Part, size_of
+from ckptjobs.formats import dcp, pickles, torch_file
+from ckptjobs.formats.pickles import Foreign, Size, instance, named
+
+FILES = r"(__[0-9]+)?\.metadata|__[0-9]+_[0-9]+\.distcp"
+"""Matches the name of any file of a DCP folder."""
+
+_CHUNK_BYTES = 256 << 20  # `dcp.load` reads a whole chunk for any part of it
+_FILE_BYTES = 2 << 30
+_METADATA = "torch.distributed.checkpoint.metadata"
+
+Cut = Callable[[str, Lazy], Iterable[tuple[Shape, Shape]]]
+"""Gives the offsets and shape of each chunk to store for a tensor."""
+
+
+def by_rows(name: str, tensor: Lazy) -> Iterator[tuple[Shape, Shape]]:
+    return regions(tensor.shape, _CHUNK_BYTES // tensor.dtype.size)
+
+
+def _properties(tensor: Lazy) -> Foreign:
+    layout = named("torch.serialization", "_get_layout")("torch.strided")
+    contiguous = named(_METADATA, "_MEM_FORMAT_ENCODING")(0)
+    return instance(
+        _METADATA, "TensorProperties", (named("torch", tensor.dtype.name), layout, False, contiguous, False)
+    )
+
+
+def files(
+    tensors: Mapping[str, Lazy],
+    objects: Mapping[str, Any] | None = None,
+    *,
+    paths: Mapping[str, tuple[Any, ...]] | None = None,
+    cut: Cut = by_rows,
+    folder: str = "",
+) -> list[File]:
+    """The data files and the index. `objects` are trees of `torch_file`, and `folder` is put before each name."""
+    contents: list[list[Part]] = [[]]
+    position = 0
+    entries: dict[str, Foreign] = {}
+    places: dict[Foreign, Foreign] = {}
+
+    def store(tree: Any, **key: Any) -> None:
+        nonlocal position
+        parts = torch_file.parts(tree)
+        size = sum(map(size_of, parts))
+        if position and position + size > _FILE_BYTES:
+            contents.append([])
+            position = 0
+        contents[-1] += parts
+        place = {"relative_path": f"__{len(contents) - 1}_0.distcp", "offset": position, "length": size}
+        places[instance(_METADATA, "MetadataIndex", key)] = instance(
+            "torch.distributed.checkpoint.filesystem", "_StorageInfo", place
+        )
+        position += size
+
+    for name, tensor in tensors.items():
+        chunks = []
+        for index, (offsets, shape) in enumerate(cut(name, tensor)):
+            store(tensor.crop(offsets, shape), fqn=name, index=index, offset=Size(offsets))
+            chunks.append(instance(_METADATA, "ChunkStorageMetadata", {"offsets": Size(offsets), "sizes": Size(shape)}))
+        fields = {"properties": _properties(tensor), "size": Size(tensor.shape), "chunks": chunks}
+        entries[name] = instance(_METADATA, "TensorStorageMetadata", fields)
+    for name, tree in (objects or {}).items():
+        store(tree, fqn=name, index=None)
+        entries[name] = instance(_METADATA, "BytesStorageMetadata", None)
+
+    metadata = {
+        "state_dict_metadata": entries,
+        "planner_data": dict(paths or {name: (name,) for name in entries}),
+        "storage_data": places,
+        "storage_meta": None,
+        "version": "1.0.0",
+    }
+    index_file = File(folder + dcp.INDEX, [pickles.dumps(instance(_METADATA, "Metadata", metadata), 4)])
+    return [*(File(f"{folder}__{number}_0.distcp", parts) for number, parts in enumerate(contents)), index_file]

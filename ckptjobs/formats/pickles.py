@@ -1,0 +1,234 @@
+"""Pickles read without running any code, and written back under the names that they had.
+
+Every class or function that a pickle names becomes an inert stand-in, unless the caller gives a builder for it.
+A stand-in keeps what it was built from, so an `argparse.Namespace`, a numpy array or a trainer's own enum goes
+through unchanged whether or not it is installed.
+"""
+
+import copyreg
+import functools
+import io
+import pickle
+import pickletools
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+from ckptjobs.core import limits
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.sources import SourceFile
+
+Builders = Mapping[tuple[str, str], Callable[..., object]]
+
+
+class Foreign:
+    """An object of a class that was not imported. The class itself stands for a name alone, such as `torch.float16`."""
+
+    origin: ClassVar[tuple[str, str]] = ("", "")
+    args: tuple[Any, ...] = ()
+    keywords: dict[str, Any] | None = None
+    state: Any = None
+    items: list[Any] | None = None
+    entries: list[tuple[Any, Any]] | None = None
+    maker: "Foreign | type[Foreign] | None" = None
+    """What the pickle called to get this. None where it only allocated the class."""
+
+    def __new__(cls, /, *args: Any, **keywords: Any) -> Self:
+        self = object.__new__(cls)
+        if args or keywords:
+            self.args, self.keywords = args, keywords
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        self.maker = type(self)
+
+    def __call__(self, *args: Any) -> "Foreign":
+        result = Foreign(*args)
+        result.maker = self
+        return result
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def extend(self, items: list[Any]) -> None:
+        self.items = self.items or []
+        self.items += items
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries = self.entries or []
+        self.entries.append((key, value))
+
+    def __repr__(self) -> str:
+        return ".".join(self.origin) + "(...)"
+
+
+@functools.lru_cache(4 * limits.PICKLE_CLASSES)
+def named(module: str, name: str) -> type[Foreign]:
+    """The stand-in for a class, a function or a constant."""
+    return type("Foreign", (Foreign,), {"origin": (module, name)})
+
+
+def instance(module: str, name: str, state: Any) -> Foreign:
+    """An object that loads as an instance of the class with this state, which for most classes is their attributes."""
+    made = Foreign.__new__(named(module, name))
+    made.state = state
+    return made
+
+
+def name_of(value: object) -> str:
+    """The last name of a stand-in or of its class, such as `bfloat16` or `Namespace`. Empty for other values."""
+    kind = value if isinstance(value, type) else type(value)
+    return kind.origin[1] if issubclass(kind, Foreign) else ""
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """A stand-in's attributes, slots included. Empty for other values."""
+    state = value.state if isinstance(value, Foreign) else None
+    if isinstance(state, tuple) and len(state) == 2:
+        return {key: item for part in state if isinstance(part, dict) for key, item in part.items()}
+    return state if isinstance(state, dict) else {}
+
+
+class Size(tuple[Any, ...]):
+    """`torch.Size`."""
+
+    __slots__ = ()
+
+
+def _size(counts: tuple[Any, ...] | list[Any] = ()) -> Size:
+    return Size(counts if isinstance(counts, tuple | list) else ())
+
+
+def _ordered(pairs: list[Any] | None = None) -> OrderedDict[Any, Any]:
+    return OrderedDict(pairs if isinstance(pairs, list) else ())
+
+
+_PLAIN: Builders = {("collections", "OrderedDict"): _ordered, ("torch", "Size"): _size}
+
+
+class CutShort(ValueError):
+    """The data ends before the pickle does."""
+
+
+_COUNTED = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_OPCODES = {ord(op.code): op for op in pickletools.opcodes}
+_NEVER_SAVED = {"DUP", "PUT", "EXT1", "EXT2", "EXT4", "NEXT_BUFFER", "READONLY_BUFFER"}
+
+
+@functools.cache
+def _harmless_run() -> re.Pattern[bytes]:
+    """Opcodes with an argument of fixed size and no memo index, so that Python need step only through the others."""
+    by_size: dict[int, bytes] = {}
+    for code, op in _OPCODES.items():
+        size = op.arg.n if op.arg else 0
+        if size >= 0 and op.name not in {*_NEVER_SAVED, "STOP", "LONG_BINPUT", "FRAME"}:
+            by_size[size] = by_size.get(size, b"") + re.escape(bytes([code]))
+    choices = [b"[%s].{%d}" % (codes, size) for size, codes in sorted(by_size.items())]
+    return re.compile(b"(?:%s|r..\0\0)*+" % b"|".join(choices), re.DOTALL)
+
+
+def end_of(data: bytes, position: int = 0) -> int:
+    """Where the pickle ends. Refuses lengths and memo indices that would make the unpickler allocate gigabytes."""
+    skip = _harmless_run().match
+    while (run := skip(data, position)) and (position := run.end()) < len(data):
+        op = _OPCODES.get(data[position])
+        if op is None or op.name in _NEVER_SAVED:
+            raise ValueError(f"byte {position} is no opcode that a checkpoint uses")
+        position += 1
+        if op.arg is None:
+            return position
+        if op.arg.n == pickletools.UP_TO_NEWLINE:
+            for _ in range(2 if op.name in ("GLOBAL", "INST") else 1):
+                position = data.find(b"\n", position) + 1 or len(data)
+            continue
+        width = _COUNTED.get(op.arg.n, op.arg.n)
+        number = int.from_bytes(data[position : position + width], "little")
+        position += width + (number if op.arg.n < 0 else 0)
+        if op.name == "LONG_BINPUT" and number > position:
+            raise ValueError(f"memo index {number} is larger than the pickle")
+        if op.name == "FRAME" and position + number > len(data):
+            break
+    raise CutShort("it ends too soon")
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, builders: Builders, persistent: Callable[[Any], object] | None) -> None:
+        super().__init__(io.BytesIO(data), encoding="utf-8")
+        self._builders, self._persistent = {**_PLAIN, **builders}, persistent
+        self._seen: set[tuple[str, str]] = set()
+
+    def find_class(self, module: str, name: str) -> Any:
+        self._seen.add((module, name))
+        if len(self._seen) > limits.PICKLE_CLASSES:
+            raise ValueError(f"it names more than {limits.PICKLE_CLASSES} classes")
+        builder = self._builders.get((module, name))
+        # A pickle can set attributes on what it names, so it gets a wrapper that has none to set.
+        return builder.__call__ if builder else named(module, name)  # type: ignore[operator]
+
+    def persistent_load(self, key: Any) -> object:
+        if self._persistent is None:
+            raise ValueError("it refers to data outside itself")
+        return self._persistent(key)
+
+
+def loads(
+    data: bytes, file: SourceFile, builders: Builders | None = None, persistent: Callable[[Any], object] | None = None
+) -> Any:
+    try:
+        end_of(data)
+        return _Unpickler(data, builders or {}, persistent).load()
+    except (Refusal, OSError):
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise file.damaged(f"its pickle is damaged ({type(error).__name__}: {str(error)[:200]})") from None
+
+
+class _Pickler(pickle._Pickler):
+    """The pickler written in Python, as only that one can write a name that it cannot import."""
+
+    write: Callable[[bytes], object]
+    memoize: Callable[[object], None]
+
+    def save_global(self, obj: Any, name: str | None = None) -> None:
+        if not name_of(obj):
+            return super().save_global(obj, name)  # type: ignore[misc,no-any-return]
+        self.write(pickle.GLOBAL + "{}\n{}\n".format(*obj.origin).encode())
+        return self.memoize(obj)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Size):
+            return named("torch", "Size"), (tuple(obj),)
+        if not isinstance(obj, Foreign):
+            return NotImplemented
+        call: tuple[Any, ...] = obj.maker, obj.args
+        if obj.maker is None and obj.keywords:
+            call = copyreg.__newobj_ex__, (type(obj), obj.args, obj.keywords)  # type: ignore[attr-defined]
+        elif obj.maker is None:
+            call = copyreg.__newobj__, (type(obj), *obj.args)  # type: ignore[attr-defined]
+        return *call, obj.state, iter(obj.items) if obj.items else None, iter(obj.entries) if obj.entries else None
+
+
+def dumps(
+    tree: object,
+    protocol: int = 2,
+    substitute: Callable[[Any], Foreign | None] = lambda value: None,
+    persistent: Callable[[Any], object] = lambda value: None,
+) -> bytes:
+    """`substitute` may give a stand-in to write for a value, and `persistent` an id to write for it."""
+
+    class Pickler(_Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            return super().reducer_override(substitute(obj) or obj)
+
+        def persistent_id(self, obj: Any) -> Any:
+            return persistent(obj)
+
+    buffer = io.BytesIO()
+    Pickler(buffer, protocol).dump(tree)
+    return buffer.getvalue()

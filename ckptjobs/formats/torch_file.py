@@ -1,0 +1,249 @@
+"""What `torch.save` writes, read into a tree whose tensors are lazy, and such a tree laid out as a file.
+
+In a tree, dicts, lists, tuples and scalars are themselves, a tensor is a `Lazy`, and all else is a `pickles.Foreign`.
+"""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckptjobs.core import dtypes, limits
+from ckptjobs.core.dtypes import DType
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.plan import File, Part
+from ckptjobs.core.reader import Reader
+from ckptjobs.core.sources import Record, SourceFile
+from ckptjobs.core.stored import Stored, checked_shape, row_strides
+from ckptjobs.formats import pickles, zips
+from ckptjobs.formats.pickles import Foreign, named
+
+_OLD_MAGIC = 0x1950A86A20F9469CFC6C
+
+
+class Saved(Stored):
+    """A tensor of a tree that was read, with what the pickle says of it besides its place."""
+
+    __slots__ = ("parameter", "requires_grad")
+    parameter: bool
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class TorchFile:
+    tree: Any
+    protocol: int
+    """Write the tree back with this: stand-ins keep the names that this protocol uses."""
+
+
+class _Storage(NamedTuple):
+    record: Record
+    dtype: DType
+
+
+def _tree(data: bytes, file: SourceFile, record_of: Callable[[str, int], Record]) -> Any:
+    """Unpickle. `record_of(key, size)` finds a storage's bytes."""
+    record_of = functools.cache(record_of)
+
+    def storage(key: Any) -> _Storage:
+        kind, dtype = pickles.name_of(key[1]), dtypes.BY_STORAGE.get(pickles.name_of(key[1]), dtypes.UINT8)
+        if kind not in (dtype.storage, "UntypedStorage") or type(key[4]) is not int or any(key[5:]):
+            raise file.damaged(f"it holds a storage of a kind that we cannot read: {kind[:100]}")
+        return _Storage(record_of(key[2] + "", key[4] * dtype.size), dtype)
+
+    @functools.cache  # tied weights stay one tensor
+    def view(record: Record, dtype: DType, shape: Any, strides: Any, offset: int, grad: bool, parameter: bool) -> Saved:
+        made = Saved(record, dtype, shape, strides, offset)
+        made.requires_grad, made.parameter = grad, parameter
+        return made
+
+    def tensor(
+        of: _Storage, offset: int, shape: Any, strides: Any, grad: Any = False, _: Any = None, *more: Any
+    ) -> Saved:
+        if any(more) or type(of) is not _Storage:  # the conjugate and negative bits change what the bytes mean
+            raise file.damaged("it holds a tensor whose bytes are not its values")
+        [offset] = checked_shape([offset], file, "offsets")
+        shape, strides = checked_shape(shape, file, "shape"), checked_shape(strides, file, "strides")
+        return view(of.record, of.dtype, shape, strides, offset, bool(grad), False)
+
+    def tensor_v3(
+        of: _Storage, offset: int, shape: Any, strides: Any, grad: Any, _: Any, kind: Any, *more: Any
+    ) -> Saved:
+        return tensor(_Storage(of.record, dtype_named(kind, file)), offset, shape, strides, grad, None, *more)
+
+    def parameter(data: Any, grad: Any, *_: Any) -> Any:
+        if not isinstance(data, Saved):
+            return data
+        return view(data.record, data.dtype, data.shape, data.strides, data.offset, bool(grad), True)
+
+    def subclass(rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
+        """A tensor with Python attributes, as Megatron's have, is its data. A wrapper such as `DTensor` is foreign."""
+        if pickles.name_of(rebuild):
+            return named("torch._tensor", "_rebuild_from_type_v2")(rebuild, kind, args, state)
+        return rebuild(*args)
+
+    builders: pickles.Builders = {
+        ("torch._utils", "_rebuild_tensor"): tensor,
+        ("torch._utils", "_rebuild_tensor_v2"): tensor,
+        ("torch._utils", "_rebuild_tensor_v3"): tensor_v3,
+        ("torch._utils", "_rebuild_parameter"): parameter,
+        ("torch._utils", "_rebuild_parameter_with_state"): parameter,
+        ("torch._tensor", "_rebuild_from_type_v2"): subclass,
+    }
+    return pickles.loads(data, file, builders, storage)
+
+
+def dtype_named(value: object, file: SourceFile) -> DType:
+    """The dtype for a pickled `torch.dtype`."""
+    if (dtype := dtypes.BY_NAME.get(pickles.name_of(value))) is None:
+        cause = f"it holds a tensor of dtype {pickles.name_of(value)[:100] or '?'}, which we cannot read"
+        raise Refusal(file.path, cause, f"The dtypes that work are {', '.join(dtypes.BY_NAME)}.")
+    return dtype
+
+
+def _protocol(data: bytes) -> int:
+    return max(data[1], 2) if data.startswith(b"\x80") else 2
+
+
+def _opened(where: Record, reader: Reader) -> zips.Archive:
+    archive = zips.Archive(where, reader)
+    if "byteorder" in archive.entries and archive.read("byteorder") != b"little":
+        fix = "Load it with torch.load on a little-endian machine and save it again."
+        raise Refusal(where.file.path, "it was saved on a big-endian machine", fix)
+    return archive
+
+
+def read_record(where: Record, reader: Reader) -> TorchFile:
+    """An archive inside a larger file."""
+    archive = _opened(where, reader)
+    data = archive.read("data.pkl")
+    return TorchFile(_tree(data, where.file, lambda key, size: archive.record(f"data/{key}")), _protocol(data))
+
+
+_SEEN_PICKLES: dict[bytes, tuple[str, Stored]] = {}
+
+
+def read_tensor(where: Record, reader: Reader) -> Stored:
+    """An archive of one tensor. Chunks of one shape have the same pickle, so each is parsed once."""
+    archive = _opened(where, reader)
+    data = archive.read("data.pkl")
+    if (seen := _SEEN_PICKLES.get(data)) is None:
+        tensor = _tree(data, where.file, lambda key, size: Record(where.file, 0, size, name=f"data/{key}"))
+        if not isinstance(tensor, Stored):
+            raise where.file.damaged(f"{where.name} is not a plain tensor")
+        seen = tensor.record.name, tensor
+        if len(_SEEN_PICKLES) < 1000 and len(data) < 1000:
+            _SEEN_PICKLES[data] = seen
+    name, like = seen
+    return Stored(archive.record(name), like.dtype, like.shape, like.strides, like.offset)
+
+
+def _read_unzipped(file: SourceFile, reader: Reader) -> TorchFile:
+    """The format from before torch 1.6: five pickles, then each storage after its count of elements."""
+    head, ends = b"", [0]
+    while len(ends) < 6:
+        try:
+            ends.append(pickles.end_of(head, ends[-1]))
+        except ValueError as error:
+            if not isinstance(error, pickles.CutShort) or len(head) >= min(file.size, limits.PICKLE_BYTES):
+                raise file.damaged("it is cut short, or is not what torch.save writes") from None
+            head = reader.bytes_at(file, 0, min(file.size, max(1 << 18, 4 * len(head))))
+    magic, _, system, data, keys = (head[start:end] for start, end in pairwise(ends))
+    system, keys = pickles.loads(system, file), pickles.loads(keys, file)
+    if pickles.loads(magic, file) != _OLD_MAGIC or not isinstance(system, dict) or not system.get("little_endian"):
+        raise file.damaged("it is not what torch.save writes on a little-endian machine")
+    records: dict[str, Record] = {}
+    tree = _tree(data, file, lambda key, size: records.setdefault(key, Record(file, 0, size, name=f"storage {key}")))
+    if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(records):
+        raise file.damaged("its list of storages is not that of its tensors")
+    position = ends[-1]
+    for key in keys:
+        records[key].start = position + 8
+        position += 8 + max(records[key].size, 0)
+    if position > file.size:
+        raise file.damaged(f"it is cut short: it has {file.size} of {position} bytes")
+    return TorchFile(tree, _protocol(data))
+
+
+def read(path: Path) -> TorchFile:
+    """Headers alone: no tensor's data is read."""
+    file = SourceFile(path)
+    with Reader() as reader:
+        if reader.bytes_at(file, 0, min(4, file.size)) == zips.MAGIC:
+            return read_record(Record(file, 0, file.size, name="the archive"), reader)
+        return _read_unzipped(file, reader)
+
+
+def leaves(tree: Any, where: Path) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each value that is no dict, list or tuple, with the keys and indices that lead to it."""
+    todo: list[tuple[tuple[Any, ...], Any]] = [((), tree)]
+    for _ in range(8 * limits.TENSORS):
+        if not todo:
+            return
+        path, value = todo.pop()
+        if len(path) > limits.NESTING or len(todo) > 8 * limits.TENSORS:
+            break
+        if isinstance(value, dict | list | tuple):
+            inside = value.items() if isinstance(value, dict) else enumerate(value)
+            todo += reversed([((*path, key), item) for key, item in inside])
+        else:
+            yield path, value
+    cause = f"its values nest more than {limits.NESTING} deep, or number more than {8 * limits.TENSORS}"
+    raise Refusal(where, cause, "Use a file as a trainer saves it.")
+
+
+def parts(tree: Any, *, protocol: int = 2, data: Mapping[Lazy, Lazy] | None = None) -> list[Part]:
+    """The bytes of `torch.save(tree)`, with each tensor in row order in a storage of its own, on the CPU.
+
+    `data` maps tensors of the tree to others whose values are to be written in their place.
+    """
+    records: list[tuple[str, bytes | Lazy]] = []
+
+    def substitute(value: Any) -> Foreign | None:
+        if not isinstance(value, Lazy):
+            return None
+        tensor = (data or {}).get(value, value)
+        grad, parameter = (value.requires_grad, value.parameter) if isinstance(value, Saved) else (False, False)
+        hooks: OrderedDict[str, Any] = OrderedDict()
+        strides = row_strides(tuple(max(size, 1) for size in tensor.shape))
+        args = _Contents(tensor), 0, (*tensor.shape,), strides, grad and not parameter, hooks
+        if tensor.dtype.storage:
+            made = named("torch._utils", "_rebuild_tensor_v2")(*args)
+        else:
+            made = named("torch._utils", "_rebuild_tensor_v3")(*args, named("torch", tensor.dtype.name))
+        return named("torch._utils", "_rebuild_parameter")(made, grad, OrderedDict()) if parameter else made
+
+    def persistent(value: Any) -> tuple[Any, ...] | None:
+        if isinstance(value, _Storage):  # saved bare, or inside a kind of tensor that we only pass through
+            value = _Contents(Stored(value.record, value.dtype, (value.record.size // value.dtype.size,)))
+        if not isinstance(value, _Contents):
+            return None
+        key, tensor = str(len(records)), value.tensor
+        records.append((f"data/{key}", tensor))
+        if tensor.dtype.storage:
+            return "storage", named("torch", tensor.dtype.storage), key, "cpu", prod(tensor.shape)
+        return "storage", named("torch.storage", "UntypedStorage"), key, "cpu", tensor.nbytes
+
+    try:
+        pickled = pickles.dumps(tree, protocol, substitute, persistent)
+    except RecursionError:
+        raise Refusal(
+            "the checkpoint", "its values nest too deeply to be written", "Use a file as a trainer saves it."
+        ) from None
+    return zips.archive([("data.pkl", pickled), ("byteorder", b"little"), *records, ("version", b"3\n")])
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """The storage of a tensor being written."""
+
+    tensor: Lazy
+
+
+def file(name: str, tree: Any, *, protocol: int = 2, data: Mapping[Lazy, Lazy] | None = None) -> File:
+    return File(name, parts(tree, protocol=protocol, data=data))
