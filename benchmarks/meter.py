@@ -1,0 +1,40 @@
+"""Timing a command beside `cp`: flushing included, input in the page cache, rounds interleaved, best round counted."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+# A child's peak includes that of the process that forked it, so a bare interpreter does the forking.
+_BARE = """
+import os, subprocess, sys
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=sys.stderr).pid, 0)
+print(usage.ru_maxrss)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+def timed(command: list[str], root: Path) -> tuple[float, float]:
+    """Seconds and peak MiB of a command that runs in `root` and may write `out` there."""
+    shutil.rmtree(root / "out", ignore_errors=True)
+    os.sync()
+    began = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", _BARE, *map(str, command)], cwd=root, capture_output=True, text=True
+    )
+    os.sync()
+    seconds = time.perf_counter() - began
+    if done.returncode:
+        sys.exit(f"{command[0]} failed:\n{done.stderr}")
+    return seconds, int(done.stdout) / 1024
+
+
+def race(name: str, command: list[str], root: Path, rounds: int = 3) -> tuple[float, float]:
+    """Print and give the ratio of the command's time to that of copying `root/in`, and its peak MiB."""
+    results = [(timed(["cp", "-r", "--reflink=never", "in", "out"], root), timed(command, root)) for _ in range(rounds)]
+    copy, ours = (min(pair[side][0] for pair in results) for side in (0, 1))
+    peak = max(pair[1][1] for pair in results)
+    print(f"{name:40} {ours:6.2f} s   cp {copy:6.2f} s   {ours / copy:5.2f} x cp   {peak:5.0f} MiB", flush=True)
+    return ours / copy, peak

@@ -1,0 +1,38 @@
+"""DCP saved as safetensors and not consolidated: each rank's files give its chunks' offsets, and there is no index."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.sources import RESTORE, SourceFile, parse_json
+from ckptjobs.core.stored import checked_shape
+from ckptjobs.core.tiles import assemble
+from ckptjobs.formats import safetensors_file
+
+_SHARD = re.compile(r"shard-([0-9]+)-model-[0-9]+-of-[0-9]+\.safetensors")
+
+
+def ranks_in(names: Iterable[str]) -> set[int]:
+    return {int(found[1]) for found in map(_SHARD.fullmatch, names) if found}
+
+
+def read(folder: Path, names: Iterable[str]) -> dict[str, Lazy]:
+    """Whole shapes are not stored. The farthest chunk gives them, so a missing last rank shows as a wrong shape."""
+    chunks: dict[str, dict[tuple[Shape, Shape], Lazy]] = {}
+    for path in (folder / name for name in names if _SHARD.fullmatch(name)):
+        file, contents = SourceFile(path), safetensors_file.read(path)
+        places = parse_json(str(contents.metadata.get("DCP_SHARDING_INFO", "{}")).encode(errors="replace"), path)
+        if unplaced := [name for name in contents.tensors if not isinstance(places.get(name), dict)]:
+            raise Refusal(path, f"its header does not give the offsets of {some(unplaced)}", RESTORE)
+        for name, chunk in contents.tensors.items():
+            offsets = checked_shape(places[name].get("saved_offsets"), file, "offsets")
+            chunks.setdefault(name, {}).setdefault((offsets, chunk.shape), chunk)
+    tensors = {}
+    for name, found in chunks.items():
+        boxes = [box for box in found if 0 not in box[1]] or list(found)
+        shape = tuple(map(max, zip(*(map(int.__add__, *box) for box in boxes), strict=False)))
+        tiles = [(offsets, chunk) for (offsets, _), chunk in found.items()]
+        tensors[name] = assemble(tiles[0][1].dtype, shape, tiles, folder, name)
+    return tensors

@@ -1,0 +1,31 @@
+"""Whatever an FSDP trainer saved, told apart by its files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ckptjobs.core.lazy import Lazy
+from ckptjobs.formats import dcp, dcp_safetensors, hf, verl
+from ckptjobs.formats.runs import Save
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    format: str
+    ranks: int
+    tensors: Mapping[str, Lazy]
+    """Under the trainer's names, with its optimizer's where they share a folder."""
+    copies: Mapping[str, list[Lazy]] = field(default_factory=dict)
+
+
+def read(save: Save) -> Checkpoint:
+    folder = save.folder
+    if verl.world_sizes(save.names):
+        found = verl.read(folder, save.names)
+        return Checkpoint("verl", found.ranks, found.tensors, found.copies)
+    if not dcp.index_files(folder):
+        if ranks := dcp_safetensors.ranks_in(save.names):
+            return Checkpoint("dcp-safetensors", max(ranks), dcp_safetensors.read(folder, save.names))
+        if consolidated := hf.read_weights(folder):
+            return Checkpoint("safetensors", 1, consolidated)
+    tensors = dcp.Checkpoint(folder)
+    return Checkpoint("dcp", tensors.writers, tensors)

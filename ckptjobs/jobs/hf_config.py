@@ -1,0 +1,72 @@
+"""An output's `config.json`: the origin's, edited as JSON and only in the keys that the job made false."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ckptjobs.core import dtypes
+from ckptjobs.core.dtypes import DType
+from ckptjobs.core.lazy import Lazy
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_MTP_KEYS = {"num_nextn_predict_layers": 0, "mtp_num_hidden_layers": 0, "num_mtp_modules": 0, "use_mtp": False}
+
+
+def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The config, and those of its towers."""
+    todo = [config]
+    while todo:
+        yield (section := todo.pop())
+        todo += [v for k, v in section.items() if isinstance(v, dict) and k != "quantization_config"]
+
+
+def text_section(config: dict[str, Any]) -> dict[str, Any]:
+    return section if isinstance(section := config.get("text_config"), dict) else config
+
+
+def stated_dtype(config: dict[str, Any]) -> DType | None:
+    names = (section.get(key) for section in (config, text_section(config)) for key in _DTYPE_KEYS)
+    return next((dtypes.BY_NAME[name] for name in map(str, names) if name in dtypes.BY_NAME), None)
+
+
+def held_dtypes(tensors: Mapping[str, Lazy]) -> list[DType]:
+    """The dtypes of the unquantised matrices, commonest first."""
+    sizes: Counter[DType] = Counter()
+    for name, tensor in tensors.items():
+        if tensor.ndim > 1 and tensor.dtype.floating and tensor.dtype.size > 1 and "scale" not in name:
+            sizes[tensor.dtype] += tensor.nbytes
+    return [dtype for dtype, _ in sizes.most_common()]
+
+
+def set_dtype(config: dict[str, Any], held: list[DType]) -> None:
+    """`from_pretrained` casts to the config's dtype, so a stale one loads float32 weights as bfloat16."""
+    for section in _sections(config):
+        true = {dtype.name for dtype in (held[:1] if section is config else held)}
+        for key in _DTYPE_KEYS:
+            if held and isinstance(section.get(key), str) and section[key] not in true:
+                section[key] = held[0].name
+
+
+def set_vocab_size(config: dict[str, Any], size: int) -> None:
+    text_section(config)["vocab_size"] = size
+    if "vocab_size" in config:
+        config["vocab_size"] = size
+
+
+def remove_quantization(config: dict[str, Any]) -> None:
+    for section in list(_sections(config)):
+        section.pop("quantization_config", None)
+
+
+def correct_mtp(config: dict[str, Any], kept: Iterable[str], dropped: Iterable[str]) -> None:
+    """Say that there are no multi-token-prediction layers, if all of them were dropped."""
+    layers = text_section(config).get("num_hidden_layers")
+
+    def is_mtp(name: str) -> bool:
+        number = re.match(r"(?:model\.)?(?:language_model\.)?(?:model\.)?layers\.([0-9]{1,9})\.", name)
+        return bool(re.search(r"(^|\.)mtp", name) or (number and isinstance(layers, int) and int(number[1]) >= layers))
+
+    if any(map(is_mtp, dropped)) and not any(map(is_mtp, kept)):
+        for section in _sections(config):
+            section.update({key: none for key, none in _MTP_KEYS.items() if key in section})
