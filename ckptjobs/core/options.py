@@ -25,7 +25,7 @@ class Positional:
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removesuffix("_").replace("_", "-")  # pydantic keeps some names, such as `json`, for itself
 
 
 def _folder(value: object) -> object:
