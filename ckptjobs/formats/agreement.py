@@ -1,0 +1,29 @@
+"""Ranks of one save agree on some facts. Where they do not, the folder is a mix of saves."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ckptjobs.core.errors import Refusal, some
+
+
+def brief(value: object) -> str:
+    """A value from a pickle, safe to print and to compare."""
+    if isinstance(value, int) and value.bit_length() > 64:
+        return "a huge number"
+    return str(value)[:100] if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
+
+
+def disagreement(values: Mapping[str, str]) -> str:
+    """Each value with the ranks that have it, or nothing if there is only one."""
+    holders: dict[str, list[str]] = {}
+    for rank, value in values.items():
+        holders.setdefault(value, []).append(rank)
+    found = [f"{value} in {some(ranks, 2)}" for value, ranks in holders.items()]
+    return "; ".join(found[:5]) if len(found) > 1 else ""
+
+
+def require_agreement(folder: Path, facts: Mapping[str, Mapping[str, str]]) -> None:
+    """`facts` maps what a fact is about to its value on each rank."""
+    if faults := [f"{what} ({found})" for what, values in facts.items() if (found := disagreement(values))]:
+        fix = "They come from different saves. Remove the stale files, or choose another iteration."
+        raise Refusal(folder, f"its ranks disagree on {some(faults, 3)}", fix)
