@@ -1,1 +1,8 @@
-"""Manifests, their ledgers, and running their items locally or on Slurm."""
+"""Manifests: which items they name, where each item stands, and carrying items out here or on Slurm.
+
+document, settings, template, manifest    the user's file
+items, provenance, ledger, survey         what there is, and its state
+slurm, submission, local                  starting items through submitit
+task, container, worker                   one item, on its node
+keep, report, commands/                   pruning, and what the user sees
+"""

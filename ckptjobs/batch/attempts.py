@@ -1,0 +1,42 @@
+"""The first steps of an attempt, which `run` and `submit` share."""
+
+import time
+import uuid
+
+from ckptjobs.batch.ledger import Record
+from ckptjobs.batch.manifest import Manifest
+from ckptjobs.batch.survey import Row
+from ckptjobs.core.errors import Refusal
+
+
+def new_batch() -> str:
+    """A name for a folder of logs. Names sort by time."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+
+
+def only_after_is_left(row: Row) -> bool:
+    published = row.published
+    return bool(published and published.attempt == row.record.attempt and not published.stale(row.item, row.save))
+
+
+def begin(row: Row, batch: str, lane: str) -> Record:
+    """The record of a new attempt. Failures are counted on while the item is the same and has retries left."""
+    item, old, basis = row.item, row.record, row.item.basis(row.save)
+    goes_on = only_after_is_left(row)
+    counted = row.verdict.start == "now" and old.ending != "done" and (goes_on or old.basis == basis)
+    return Record(
+        *item.key,
+        attempt=old.attempt if goes_on else uuid.uuid4().hex[:16],
+        basis=basis,
+        batch=batch,
+        lane=lane,
+        owes_after=bool(item.run.after),
+        failures=old.failures if counted else 0,
+    )
+
+
+def require_plain_state(manifest: Manifest, signs: tuple[str, ...]) -> None:
+    """submitit and Slurm both read a log's path as a pattern."""
+    if wrong := next((sign for sign in signs if sign in str(manifest.state)), None):
+        fix = "Set `state_dir` to a path without it, or rename the manifest if the sign is in its name."
+        raise Refusal(manifest.state, f"the folder for job logs cannot have {wrong!r} in its path", fix)

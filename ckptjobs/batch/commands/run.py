@@ -1,0 +1,38 @@
+"""Convert a manifest's pending and stale items on this machine, one after another, newest iteration first."""
+
+from contextlib import ExitStack
+
+from ckptjobs.batch import keep, manifest, report, survey
+from ckptjobs.batch.commands.shared import Starting
+from ckptjobs.batch.items import Key
+from ckptjobs.batch.ledger import Ledger
+from ckptjobs.core import exits
+from ckptjobs.core.errors import log
+
+
+class Options(Starting):
+    pass
+
+
+def main(options: Options) -> int:
+    loaded = manifest.load(options.manifest)
+    tried: set[Key] = set()
+    last: Key | None = None
+    while True:
+        with ExitStack() as waiting, Ledger.locked(loaded) as ledger:
+            seen = survey.take(ledger, options.only)
+            for row in (row for row in seen.rows if row.item.key == last):
+                print(f"{row.item}: {row.state}", flush=True)
+            keep.prune(seen)
+            due = next((row for row in seen.due(options.retry) if row.item.key not in tried), None)
+            if not due:
+                break
+            from ckptjobs.batch import local  # submitit is slow to import, and most nights there is nothing to do
+
+            tried.add(last := due.item.key)
+            log.info("%s: converting to %s", due.item, due.item.output)
+            waiting.enter_context(local.converting(ledger, due))
+    if not tried:
+        print("nothing to convert")
+    report.complain(seen)
+    return exits.FAILED if "failed" in seen.troubles else exits.REFUSED if "refused" in seen.troubles else exits.DONE

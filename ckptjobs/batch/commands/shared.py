@@ -1,0 +1,22 @@
+"""What the commands on an existing manifest have in common."""
+
+from typing import Annotated
+
+from ckptjobs.core.options import Folder, Options, Positional
+
+
+class OnManifest(Options):
+    manifest: Annotated[Folder, Positional]
+    """The manifest's YAML file."""
+
+
+class OnRun(OnManifest):
+    run: Annotated[str, Positional]
+    """The run's name in the manifest."""
+
+
+class Starting(OnManifest):
+    only: str | None = None
+    """Take the items of this run, and no others."""
+    retry: bool = False
+    """Take failed and refused items too, though nothing about them has changed."""

@@ -1,0 +1,129 @@
+"""From a run and the folders on disk to items: one for each iteration and target degree."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ckptjobs import jobs
+from ckptjobs.batch.manifest import Run, Variant, digest
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.receipt import Iteration
+from ckptjobs.formats import runs
+from ckptjobs.formats.runs import Save
+
+MOST_ITEMS = 100_000
+
+Key = tuple[str, Iteration, int | None]
+"""An item's run, iteration and target degree."""
+
+
+@dataclass(frozen=True)
+class Item:
+    run: Run
+    variant: Variant
+    iteration: Iteration
+
+    @property
+    def key(self) -> Key:
+        return self.run.name, self.iteration, self.variant.target_tp
+
+    def __str__(self) -> str:
+        degree = f" tp{self.variant.target_tp}" if self.variant.target_tp else ""
+        return f"{self.run.name} {self.iteration}{degree}"
+
+    @property
+    def placeholders(self) -> dict[str, object]:
+        return dict(zip(("run", "iteration", "target_tp"), self.key, strict=True))
+
+    @cached_property
+    def output(self) -> Path:
+        return self.run.manifest.parent / self.run.output.fill(self.placeholders)
+
+    def locate(self) -> Save | None:
+        """The item's source as it is now, finished or not."""
+        if self.run.input.uses("iteration"):
+            return _named(input_of(self.run, self.iteration))
+        return sources(self.run).get(self.iteration)
+
+    def basis(self, save: Save | None) -> str:
+        """A digest of all that a user would change to mend a refusal or a failure."""
+        folders = [*self.variant.folders, self.output, *([save.folder] if save else [])]
+        blocks = [block and block.model_dump() for block in (self.run.slurm, self.run.container, self.run.verify)]
+        return digest(
+            [save and save.fingerprint, self.variant.digest, self.variant.options, blocks, *map(_look, folders)]
+        )
+
+
+def _look(folder: Path) -> list[object]:
+    try:
+        paths = [folder] if folder.is_file() else folder.iterdir()
+        files = {path.name: path.stat() if path.is_file() else None for path in paths}
+    except OSError as error:
+        return [folder, error.errno]
+    return [folder, {name: stat and (stat.st_size, stat.st_mtime_ns, stat.st_mode) for name, stat in files.items()}]
+
+
+def input_of(run: Run, iteration: Iteration = "release") -> Path:
+    return run.manifest.parent / run.input.fill({"run": run.name, "iteration": iteration})
+
+
+def input_root(run: Run) -> Path:
+    """The folder that holds all the run's saves."""
+    if run.input.uses("iteration"):
+        return run.input.parent(run.manifest.parent, {"run": run.name})
+    return input_of(run)
+
+
+def _named(path: Path) -> Save | None:
+    """The checkpoint in a folder that stands for one. Megatron's and SAT's have a tracker and an iteration inside."""
+    save = runs.at(path)
+    if save.finished:
+        return save
+    return next((inner for inner in reversed(runs.saves(path)) if inner.finished), save if path.is_dir() else None)
+
+
+def sources(run: Run) -> dict[Iteration, Save]:
+    """The run's saves. A lone checkpoint with no number in its name counts as the iteration `release`."""
+    root = input_root(run)
+    if not root.is_dir():
+        raise Refusal(root, "there is no such folder", f"Check the `input` of the run {run.name!r}.")
+    if run.input.uses("iteration"):
+        paths = {at: input_of(run, at) for at in run.input.iterations(run.manifest.parent, {"run": run.name})}
+        return {at: _named(path) or Save(path) for at, path in paths.items()}
+    saves = runs.saves(root) if "iteration" in jobs.options_of(run.job).model_fields else []
+    if not saves and ((lone := runs.at(root)).finished or lone.iteration is not None):
+        saves = [lone]
+    return {"release" if save.iteration is None else save.iteration: save for save in saves or runs.saves(root)}
+
+
+def selected(run: Run, saves: Mapping[Iteration, Save]) -> set[Iteration]:
+    """What the manifest asks for today. `latest` is the newest finished save, and those in progress after it."""
+    if isinstance(run.iterations, frozenset):
+        return set(run.iterations)
+    if run.iterations != "latest":
+        return set(admitted(run, saves))
+    chosen: set[Iteration] = set()
+    for iteration in sorted(saves, key=runs.order, reverse=True):
+        if saves[iteration].finished:
+            return {iteration, *chosen} if run.output.uses("iteration") else {iteration}
+        chosen.add(iteration)
+    return chosen if run.output.uses("iteration") else set(sorted(chosen, key=runs.order)[-1:])
+
+
+def admitted(run: Run, iterations: Iterable[Iteration]) -> list[Iteration]:
+    """Those that the manifest could have asked for on some day."""
+    return [at for at in iterations if isinstance(run.iterations, str) or at in run.iterations]
+
+
+def require_own_outputs(items: Collection[Item]) -> None:
+    owners: dict[str, Item] = {}
+    for item in items:
+        if (other := owners.setdefault(os.path.normpath(item.output), item)) is not item:
+            cause = f"the items {other} (line {other.run.line}) and {item} have one output, {item.output}"
+            raise item.run.refuse(cause, "Put {run}, {iteration} and {target_tp} into `output` until they differ.")
+    for folder, item in {os.path.dirname(output): item for output, item in owners.items()}.items():
+        if outer := next(filter(None, (owners.get(str(path)) for path in (folder, *Path(folder).parents))), None):
+            cause = f"the output of {item} lies inside that of {outer} (line {outer.run.line}), {outer.output}"
+            raise item.run.refuse(cause, "Give them separate folders.")

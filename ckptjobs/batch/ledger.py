@@ -1,0 +1,159 @@
+"""What receipts cannot say: job ids, attempts, reasons, and what was pruned or skipped.
+
+STATE_DIR/MANIFEST/
+    ledger.json    written whole, by the one command that holds `lock/`
+    lock/          claims on the ledger
+    live/          a claim for each attempt that `ckptjobs run` is making
+    logs/BATCH/    submitit's files, and the note in which each job says how it ended
+
+Jobs never write the ledger, so a node needs no lock, and `status` needs none either.
+"""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from ckptjobs.batch.items import Key
+from ckptjobs.batch.manifest import Manifest
+from ckptjobs.core.claim import Claim
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.receipt import Iteration
+from ckptjobs.core.staging import flush_folder
+
+VERSION = 1
+_PATIENCE = 600
+
+Ending = Literal["done", "refused", "different", "failed", "after-failed", "interrupted"]
+"""`failed` is a machine's failure, and counts against `retries`. `interrupted` is nobody's fault, and does not."""
+
+
+@dataclass(frozen=True)
+class Note:
+    """How an attempt ended."""
+
+    ending: Ending
+    reason: str = ""
+    failures: int = 0
+
+    def write(self, path: Path) -> None:
+        _replace(path, vars(self))
+
+    @staticmethod
+    def read(path: Path) -> "Note | None":
+        try:
+            return Note(**json.loads(path.read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return None
+
+
+@dataclass(frozen=True)
+class Record:
+    """An item's latest attempt."""
+
+    run: str
+    iteration: Iteration
+    target_tp: int | None
+    attempt: str = ""
+    """Goes into the receipt, which ties `after` to one published output."""
+    basis: str = ""
+    """`Item.basis` when the attempt began."""
+    batch: str = ""
+    """Its folder under `logs/`."""
+    jobs: tuple[str, ...] = ()
+    """The last one publishes."""
+    lane: str = ""
+    """A digest of the Slurm settings; empty for `ckptjobs run`. Jobs in one lane share a `max_parallel`."""
+    held: bool = False
+    """Slurm has the jobs, but has not yet been told to let them start."""
+    owes_after: bool = False
+    ending: Ending | None = None
+    reason: str = ""
+    failures: int = 0
+    skipped: str = ""
+    """The basis on which the user accepted the item as it is."""
+    pruned: bool = False
+
+    @property
+    def key(self) -> Key:
+        return self.run, self.iteration, self.target_tp
+
+    @property
+    def open(self) -> bool:
+        return bool(self.attempt) and not self.ending
+
+
+def note_path(logs: Path, attempt: str, share: int | None = None) -> Path:
+    return logs / (f"{attempt}.json" if share is None else f"{attempt}-{share}.json")
+
+
+def _replace(path: Path, value: object) -> None:
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        with open(partial, "w", encoding="utf-8") as file:
+            file.write(json.dumps(value))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    flush_folder(path.parent)
+
+
+class Ledger:
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest, self.live = manifest, manifest.state / "live"
+        self._path = manifest.state / "ledger.json"
+        self._claim: Claim | None = None
+        self.records: dict[Key, Record] = self._read()
+        self._saved = dict(self.records)
+
+    @classmethod
+    @contextmanager
+    def locked(cls, manifest: Manifest) -> Iterator["Ledger"]:
+        """The ledger, for writing. It is saved at the end of the block, unless the block raises."""
+        with Claim(manifest.state / "lock", manifest.path, patience=_PATIENCE) as claim:
+            ledger = cls(manifest)
+            ledger._claim = claim
+            yield ledger
+            ledger.save()
+
+    def logs(self, batch: str) -> Path:
+        return self.manifest.state / "logs" / batch
+
+    def put(self, *records: Record) -> None:
+        self.records.update((record.key, record) for record in records)
+
+    def save(self) -> None:
+        assert self._claim, "only a locked ledger is written"
+        if self.records != self._saved:
+            self._claim.require_held()
+            owner = os.path.relpath(self.manifest.path, self.manifest.state.resolve())
+            _replace(
+                self._path, {"version": VERSION, "manifest": owner, "items": list(map(vars, self.records.values()))}
+            )
+            self._saved = dict(self.records)
+
+    def _read(self) -> dict[Key, Record]:
+        try:
+            data = json.loads(self._path.read_bytes())
+            if data["version"] != VERSION:
+                cause = f"this ledger has version {data['version']}, and we know {VERSION}"
+                raise Refusal(self._path, cause, "Upgrade ckptjobs.")
+            owner = (self.manifest.state / data["manifest"]).resolve()
+            records = TypeAdapter(list[Record]).validate_python(data["items"])
+        except FileNotFoundError:
+            return {}
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            what = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
+            fix = "Restore it, or delete it: finished outputs are known by their receipts, but pruned ones come back."
+            raise Refusal(self._path, f"this ledger is damaged ({what})", fix) from None
+        if owner != self.manifest.path and owner.exists():
+            raise Refusal(self._path, f"this is the ledger of {owner}", "Give each manifest its own `state_dir`.")
+        return {record.key: record for record in records}

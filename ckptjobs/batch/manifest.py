@@ -1,0 +1,285 @@
+"""Reading a manifest into checked, typed runs. Nothing here looks at a checkpoint."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from xxhash import xxh3_64_hexdigest
+
+from ckptjobs import jobs
+from ckptjobs.batch import document
+from ckptjobs.batch.document import Node
+from ckptjobs.batch.settings import Container, Keep, Range, Slurm, Verify
+from ckptjobs.batch.template import Template
+from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.options import JobOptions, flag
+from ckptjobs.core.receipt import Iteration
+
+VERSION = "1"
+MOST_RUNS = 2_000
+MOST_DEGREES = 16
+
+_TOP_KEYS = ("version", "state_dir", "slurm", "container", "defaults", "runs")
+_RUN_KEYS = ("job", "input", "output", "iterations", "target_tp", "options", "slurm", "keep", "after", "verify")
+_ORIGINS = ("origin_hf_dir", "hf_checkpoint")
+_PLACEHOLDERS = ("run", "iteration", "target_tp")
+
+Selection = Literal["latest", "all"] | Range | frozenset[Iteration]
+
+
+def digest(value: object) -> str:
+    return xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A run's options at one target degree."""
+
+    target_tp: int | None
+    options: Mapping[str, object]
+    """By field, as text, with absolute paths."""
+    digest: str
+    """Of what decides the output's bytes. A default that is spelt out, or a moved project, changes nothing."""
+    folders: tuple[Path, ...]
+    """The inputs that the options name, such as the origin."""
+    uses_hub: bool
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    manifest: Path
+    line: int
+    job: str
+    input: Template
+    output: Template
+    iterations: Selection
+    variants: tuple[Variant, ...]
+    slurm: Slurm
+    container: Container | None
+    keep: Keep | None
+    after: tuple[Template, ...]
+    verify: Verify | None
+
+    def refuse(self, cause: str, fix: str) -> Refusal:
+        return Node(None, self.manifest, self.line).refuse(cause, fix)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: Path
+    state: Path
+    """This manifest's own folder in `state_dir`."""
+    runs: Mapping[str, Run]
+
+    def require_run(self, name: str) -> None:
+        if name not in self.runs:
+            nearest = difflib.get_close_matches(name, self.runs, 1, 0)[0]
+            raise Refusal(self.path, f"it has no run {name!r}, only {some(self.runs)}", f"Did you mean {nearest}?")
+
+
+def load(path: Path) -> Manifest:
+    with open(path, "rb") as file:
+        return parse(file.read(document.MOST_BYTES + 1), path.resolve())
+
+
+def parse(data: bytes, path: Path) -> Manifest:
+    """The manifest that these bytes are, if they lie at this absolute path."""
+    root = document.parse(data, path)
+    version = root.mapping().get("version")
+    if version and version.value != VERSION:
+        cause = f"this manifest has version {version.plain()!r:.50}, and we know {VERSION}"
+        raise version.refuse(cause, f"Write `version: {VERSION}`, or upgrade ckptjobs.")
+    top = root.mapping(_TOP_KEYS)
+    if not version:
+        raise root.refuse("the manifest lacks the key `version`", f"Begin it with `version: {VERSION}`.")
+    top = _given(top)
+    named = top["runs"].mapping() if "runs" in top else {}
+    if not 0 < len(named) <= MOST_RUNS:
+        raise top.get("runs", root).refuse(f"`runs` must name from 1 to {MOST_RUNS} runs, not {len(named)}")
+    defaults = top["defaults"].mapping(_RUN_KEYS) if "defaults" in top else {}
+    slurm = top["slurm"].typed(Slurm) if "slurm" in top else Slurm()
+    container = _container(top["container"]) if "container" in top else None
+    state_dir = top["state_dir"].text() if "state_dir" in top else "state"
+    runs = {name: _run(name, node, defaults, slurm, container) for name, node in named.items()}
+    return Manifest(path, _beside(path, state_dir) / path.stem, runs)
+
+
+def _given(entries: Mapping[str, Node]) -> dict[str, Node]:
+    return {key: node for key, node in entries.items() if node.value is not None}
+
+
+def _beside(manifest: Path, text: str | Path) -> Path:
+    return manifest.parent / os.path.expanduser(text)
+
+
+def _container(node: Node) -> Container:
+    container = node.typed(Container)
+    if container.image_is_file:
+        return container.model_copy(update={"image": str(_beside(node.file, container.image))})
+    if container.image.startswith("-"):
+        raise node.refuse(f"{container.image!r} is not the name of an image", "Flags belong in `args`.")
+    return container
+
+
+def _run(name: str, node: Node, defaults: Mapping[str, Node], slurm: Slurm, container: Container | None) -> Run:
+    if name in ("", ".", "..") or "/" in name or document.has_control(name):
+        raise node.refuse(f"the run's name {name!r} cannot be a folder's name", "Use no slash or control character.")
+    own = node.mapping(_RUN_KEYS)
+    keys = _given({**defaults, **own})
+    if missing := [key for key in ("job", "input", "output") if key not in keys]:
+        raise node.refuse(
+            f"the run {name!r} lacks {some(f'`{key}`' for key in missing)}", "Set it here or in `defaults`."
+        )
+    job = keys["job"].text()
+    if job not in jobs.JOBS:
+        nearest = difflib.get_close_matches(job[:100], jobs.JOBS, 1, 0)[0]
+        raise keys["job"].refuse(f"there is no job {job!r}", f"The nearest is {nearest}, of {', '.join(jobs.JOBS)}.")
+    kind = jobs.options_of(job)
+    if "target_tp" in keys and "target_tp" not in kind.model_fields:
+        if "target_tp" in own:
+            raise own["target_tp"].refuse(f"{job} has no target_tp", "Remove the key.")
+        del keys["target_tp"]
+    variants = _variants(job, keys.get("options", replace(node, value=None)), keys.get("target_tp"))
+    names = _PLACEHOLDERS if variants[0].target_tp else _PLACEHOLDERS[:2]
+    run = Run(
+        name=name,
+        manifest=node.file,
+        line=node.line,
+        job=job,
+        input=Template.parse(keys["input"], keys["input"].text(), _PLACEHOLDERS[:2]),
+        output=Template.parse(keys["output"], keys["output"].text(), names),
+        iterations=_selection(keys["iterations"]) if "iterations" in keys else "latest",
+        variants=variants,
+        slurm=_slurm(job, slurm, keys.get("slurm"), is_own="slurm" in own),
+        container=container,
+        keep=_keep(keys["keep"]) if "keep" in keys else None,
+        after=_after(keys["after"], (*names, "output")) if "after" in keys else (),
+        verify=_verify(keys["verify"]) if "verify" in keys else None,
+    )
+    one = run.iterations == "latest" or (isinstance(run.iterations, frozenset) and len(run.iterations) == 1)
+    for placeholder, varies in (("iteration", not one), ("target_tp", len(variants) > 1)):
+        if varies and not run.output.uses(placeholder):
+            cause = f"several items of the run {name!r} would have one output"
+            raise keys["output"].refuse(cause, f"Put {{{placeholder}}} into `output`.")
+    return run
+
+
+def _selection(node: Node) -> Selection:
+    if node.value == "latest":
+        return "latest"
+    if node.value == "all":
+        return "all"
+    if isinstance(node.value, dict):
+        return node.typed(Range)
+    chosen: set[Iteration] = set()
+    for entry in _one_or_more(node):
+        if entry.value == "release":
+            chosen.add("release")
+        elif isinstance(entry.value, str) and re.fullmatch(r"[0-9]{1,18}", entry.value):
+            chosen.add(int(entry.value))
+        else:
+            fix = "Write latest, all, a list such as [500, release], or {every: 2000, from: 10000}."
+            raise entry.refuse(f"{entry.plain()!r:.100} is no iteration", fix)
+    if len(chosen) > 1 and 0 in chosen and any(re.fullmatch("00+", str(e.value)) for e in _one_or_more(node)[1:]):
+        raise node.refuse("this list seems to have a comma inside a number", "Write 10000, not 10,000.")
+    return frozenset(chosen)
+
+
+def _one_or_more(node: Node) -> list[Node]:
+    if node.value == []:
+        raise node.refuse(f"{node.key} is an empty list", "Give a value, or remove the key.")
+    return node.value if isinstance(node.value, list) else [node]
+
+
+def _variants(job: str, options: Node, degrees: Node | None) -> tuple[Variant, ...]:
+    kind = jobs.options_of(job)
+    instead = {kind.input_field: "input", kind.output_field: "output", "iteration": "iterations"}
+    spellings = kind.spellings()
+    spellings |= {key.replace("_", "-"): field for key, field in spellings.items()}
+    fields: dict[str, Node] = {}
+    for key, node in _given(options.mapping(spellings)).items():
+        field = spellings[key]
+        if field in (*instead, kind.force_field, "dry_run"):
+            fix = f"Use the run's `{instead[field]}`." if field in instead else "Remove it."
+            raise node.refuse(f"the manifest itself decides the option {key}", fix)
+        if field in fields or (field == "target_tp" and degrees):
+            raise node.refuse(f"the option {field} is given twice", "Keep one.")
+        fields[field] = node
+    if not (degrees := fields.pop("target_tp", degrees)):
+        return (_variant(job, options, fields),)
+    if len(listed := _one_or_more(degrees)) > MOST_DEGREES:
+        raise degrees.refuse(f"target_tp has more than the limit of {MOST_DEGREES} degrees")
+    variants = tuple(_variant(job, options, fields | {"target_tp": degree}) for degree in listed)
+    if len({variant.target_tp for variant in variants}) < len(variants):
+        raise degrees.refuse("target_tp names a degree twice, so two items would have one output", "Keep one.")
+    return variants
+
+
+def _typed(kind: type[JobOptions], place: Node, fields: Mapping[str, Node]) -> JobOptions:
+    try:
+        return kind.of(
+            {name: node.plain() for name, node in fields.items()} | {kind.input_field: ".", kind.output_field: "."}
+        )
+    except Refusal as refusal:
+        name = next((name for name in kind.model_fields if flag(name) == refusal.where), refusal.where)
+        raise fields.get(name, place).refuse(f"{name}: {refusal.cause}", refusal.fix) from None
+
+
+def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
+    kind = jobs.options_of(job)
+    typed = _typed(kind, place, fields)
+    folders, uses_hub = {}, False
+    for name in fields:
+        value = getattr(typed, name)
+        if name in _ORIGINS and _is_hub_id(value) and not os.path.lexists(_beside(place.file, value)):
+            uses_hub = True
+        elif name in _ORIGINS or isinstance(value, Path):
+            folders[name] = _beside(place.file, value)
+    unusual = typed.model_dump(exclude_defaults=True).keys() - {kind.input_field}
+    return Variant(
+        target_tp=getattr(typed, "target_tp", None),
+        options={name: str(folders[name]) if name in folders else node.plain() for name, node in fields.items()},
+        digest=digest([job, {name: value for name, value in typed.recorded().items() if name in unusual}]),
+        folders=tuple(folders.values()),
+        uses_hub=uses_hub,
+    )
+
+
+def _is_hub_id(text: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII))
+
+
+def _slurm(job: str, shared: Slurm, node: Node | None, is_own: bool) -> Slurm:
+    """A job either runs on ranks or can be spread over tasks. What is meant for the other kind passes it by."""
+    given = node.typed(Slurm) if node else Slurm()
+    unused = ("tasks",) if "nproc" in jobs.options_of(job).model_fields else ("nodes", "tasks_per_node")
+    if node and is_own and (wrong := [key for key in unused if getattr(given, key) > 1]):
+        fix = "broadcast-load takes `nodes` and `tasks_per_node`, and every other job takes `tasks`."
+        raise node.mapping()[wrong[0]].refuse(f"{job} cannot use slurm.{wrong[0]}", fix)
+    return shared.under(given).model_copy(update=dict.fromkeys(unused, 1))
+
+
+def _keep(node: Node) -> Keep:
+    if node.value == {}:
+        raise node.refuse("`keep` says nothing about what to keep", "Give `last` or `every`, or remove the key.")
+    return node.typed(Keep)
+
+
+def _verify(node: Node) -> Verify | None:
+    if isinstance(node.value, str) and node.value.lower() in ("true", "yes", "false", "no"):
+        return Verify() if node.value.lower() in ("true", "yes") else None
+    if not isinstance(node.value, dict):
+        raise node.refuse("`verify` must be true, false, or entries such as {values: true, load: true}")
+    return node.typed(Verify)
+
+
+def _after(node: Node, names: tuple[str, ...]) -> tuple[Template, ...]:
+    if not isinstance(node.value, list) or not all(isinstance(word.value, str) for word in node.value):
+        raise node.refuse("`after` must be a list of words", 'Write it like [sbatch, eval.sbatch, "{output}"].')
+    return tuple(Template.parse(word, str(word.value), names) for word in node.value)

@@ -1,0 +1,170 @@
+"""Sending items to Slurm as job arrays, each item once.
+
+A job is submitted on hold, then written to the ledger, then released. Wherever `submit` is killed, the next one
+finds a held job that the ledger lacks, and cancels it, or one that the ledger has, and releases it.
+"""
+
+import contextlib
+import io
+import math
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from submitit import SlurmExecutor
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.slurm.slurm import _make_sbatch_string  # submitit has no public way to show a script
+
+from ckptjobs.batch import attempts, container, slurm
+from ckptjobs.batch.ledger import Ledger, Record
+from ckptjobs.batch.manifest import Manifest, digest
+from ckptjobs.batch.settings import Slurm
+from ckptjobs.batch.survey import Row
+from ckptjobs.batch.task import Task, outside_any_job
+from ckptjobs.core import exits
+from ckptjobs.core.errors import log
+
+_MOST_TIMEOUTS = 10
+_PYTHON = f"exec {shlex.quote(sys.executable)} -P"  # Slurm warns the batch script's process of the time limit
+_PASSING = ("unable to contact", "timed out", "temporarily", "limit")
+
+
+@dataclass(frozen=True)
+class Group:
+    """The items of one array, or the one item that an array shares."""
+
+    settings: Slurm
+    rows: Sequence[Row]
+
+    @property
+    def lane(self) -> str:
+        return digest(self.settings.model_dump())
+
+    @property
+    def spread(self) -> bool:
+        return self.settings.tasks > 1 and not attempts.only_after_is_left(self.rows[0])
+
+
+def _groups(rows: Sequence[Row], largest: int) -> Iterator[Group]:
+    lanes: dict[str, list[Row]] = {}
+    for row in rows:
+        lanes.setdefault(row.item.run.slurm.model_dump_json(), []).append(row)
+    for lane in lanes.values():
+        settings = lane[0].item.run.slurm
+        size = 1 if settings.tasks > 1 else largest
+        yield from (Group(settings, lane[first : first + size]) for first in range(0, len(lane), size))
+
+
+def _parameters(manifest: Manifest, settings: Slurm, after: Sequence[str]) -> dict[str, Any]:
+    """submitit's parameters for a job that starts when the jobs in `after` have ended, well or not."""
+    extra: dict[str, object] = {"requeue": True, "chdir": manifest.path.parent}
+    for key, value in settings.extra.items():
+        extra[key] = {"true": True, "false": None}.get(value.lower(), value) if value else None
+    extra |= {"hold": True, "signal": f"B:USR2@{min(90, max(settings.seconds, 60) // 4)}"}
+    if extra.get("no-requeue"):
+        del extra["requeue"]
+    return {
+        "job_name": slurm.job_name(manifest),
+        "partition": settings.partition,
+        "account": settings.account,
+        "time": math.ceil(settings.seconds / 60),
+        "mem": settings.mem,
+        "nodes": settings.nodes,
+        "ntasks_per_node": settings.tasks_per_node,
+        "cpus_per_task": settings.cpus,
+        "gpus_per_node": settings.gpus or None,
+        "array_parallelism": settings.max_parallel or sys.maxsize,
+        "dependency": f"afterany:{':'.join(slurm.arrays_of(after))}" if after else None,
+        "wckey": None,
+        "stderr_to_stdout": True,
+        "use_srun": False,
+        "setup": ["trap '' USR2  # until Python listens for it"],
+        "additional_parameters": {key.replace("-", "_"): value for key, value in extra.items() if value is not None},
+    }
+
+
+def scripts(manifest: Manifest, rows: Sequence[Row]) -> list[str]:
+    """The batch script for each set of Slurm settings among the rows."""
+    logs, found = manifest.state / "logs" / "BATCH", {}
+    for group in _groups(rows, len(rows)):
+        count = group.settings.tasks if group.spread else len(group.rows)
+        command = f"{_PYTHON} -u -m submitit.core._submit {shlex.quote(str(logs))}"
+        parameters = _parameters(manifest, group.settings, ())
+        found[group.lane] = _make_sbatch_string(command, logs, map_count=count if count > 1 else None, **parameters)
+    return list(found.values())
+
+
+def _sbatch(manifest: Manifest, logs: Path, settings: Slurm, tasks: Sequence[Task], after: Sequence[str]) -> list[str]:
+    executor = SlurmExecutor(logs, max_num_timeout=_MOST_TIMEOUTS, python=_PYTHON)
+    executor.update_parameters(**_parameters(manifest, settings, after))
+    with outside_any_job(), contextlib.redirect_stderr(io.StringIO()):  # submitit prints what it also raises
+        return [job.job_id for job in executor.submit_array(tasks)]
+
+
+def _send(ledger: Ledger, group: Group, ahead: Sequence[str], largest: int) -> list[Record]:
+    """Submit the group on hold. `ahead` are the jobs that use up its `max_parallel`."""
+    manifest, settings, batch = ledger.manifest, group.settings, attempts.new_batch()
+    logs, ahead = ledger.logs(batch), ahead if settings.max_parallel else ()
+    records = [attempts.begin(row, batch, group.lane) for row in group.rows]
+    tasks = [Task(row.item, record, logs) for row, record in zip(group.rows, records, strict=True)]
+    held = (settings.extra.get("hold") or "").lower() != "true"  # the user's own hold is theirs to lift
+    if not group.spread:
+        jobs = _sbatch(manifest, logs, settings, tasks, ahead)
+        return [replace(record, jobs=(job,), held=held) for record, job in zip(records, jobs, strict=True)]
+    shares, jobs = [replace(tasks[0], share=share) for share in range(settings.tasks)], []
+    for first in range(0, len(shares), largest):
+        after = [*ahead, *jobs] if settings.max_parallel else ()
+        jobs += _sbatch(manifest, logs, settings, shares[first : first + largest], after)
+    jobs += _sbatch(manifest, logs, settings, tasks, jobs)
+    return [replace(records[0], jobs=tuple(jobs), held=held)]
+
+
+def _release(ledger: Ledger, records: Sequence[Record], jobs: Sequence[str]) -> None:
+    ledger.save()
+    if jobs:
+        slurm.release(jobs)
+    ledger.put(*(replace(record, held=False) for record in records))
+    ledger.save()
+
+
+def recover(ledger: Ledger) -> None:
+    """Finish or undo what a killed `submit` left."""
+    queue = slurm.queue(ledger.manifest)
+    held = {job for job, view in queue.items() if view.waiting and view.detail == "JobHeldUser"}
+    known = set(slurm.arrays_of(job for record in ledger.records.values() if record.lane for job in record.jobs))
+    if orphans := [job for job in slurm.arrays_of(held) if job not in known]:
+        slurm.cancel(orphans)
+    records = [record for record in ledger.records.values() if record.held]
+    _release(ledger, records, [job for record in records for job in record.jobs if job in held])
+
+
+def send(ledger: Ledger, rows: Sequence[Row]) -> int:
+    """Submit the rows in their order, and give an exit status. A lane that Slurm rejects does not stop the others."""
+    attempts.require_plain_state(ledger.manifest, ("%", "\\", "\n"))
+    if box := rows[0].item.run.container:
+        container.require_image(box)
+    largest, status, rejected = slurm.largest_array(), exits.DONE, dict[str, str]()
+    for group in _groups(rows, largest):
+        ahead = [record.jobs[-1] for record in ledger.records.values() if record.open and record.lane == group.lane]
+        if group.lane not in rejected:
+            try:
+                records = _send(ledger, group, ahead, largest)
+            except (FailedJobError, FailedSubmissionError) as error:
+                said = rejected[group.lane] = " ".join(str(error).replace("sbatch: error:", "").split())
+                passing = any(words in said.lower() for words in _PASSING)
+                status = max(status, exits.FAILED if passing else exits.REFUSED)
+                fix = "The next submit tries again." if passing else "Mend the manifest's `slurm` settings."
+                log.error("%s", group.rows[0].item.run.refuse(f"sbatch did not take the job: {said}", fix))
+                recover(ledger)
+            else:
+                ledger.put(*records)
+                _release(ledger, records, slurm.arrays_of(job for new in records if new.held for job in new.jobs))
+                for row, record in zip(group.rows, records, strict=True):
+                    print(f"{row.item}: submitted as job {record.jobs[-1]}")
+                continue
+        reason = f"sbatch did not take the job: {rejected[group.lane]}"
+        ledger.put(*(replace(attempts.begin(row, "", ""), ending="interrupted", reason=reason) for row in group.rows))
+    return status

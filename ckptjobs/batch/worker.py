@@ -1,0 +1,89 @@
+"""The process that converts one item, in a container or not: `python -m ckptjobs.batch.worker ORDER`.
+
+Only JSON passes in and out, so the image may have another Python, and another release, than the cluster.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckptjobs import jobs
+from ckptjobs.batch.ledger import Ending
+from ckptjobs.core import VERSION, exits
+from ckptjobs.core.errors import Busy, Difference, Refusal, log
+
+PROTOCOL = 1
+REPORT = "ckptjobs-worker-ended "
+"""Begins the line on standard output that gives the ending and its reason."""
+
+
+@dataclass(frozen=True)
+class Order:
+    job: str
+    options: dict[str, Any]
+    batch: dict[str, Any]
+    share: tuple[int, int] | None
+    verify: dict[str, bool] | None
+    environment: dict[str, str]
+    umask: int
+
+    def text(self) -> str:
+        return json.dumps({"protocol": PROTOCOL, **vars(self)})
+
+
+def _convert(text: str) -> None:
+    from ckptjobs.core.execute import Context
+
+    fields = json.loads(text)
+    if fields.pop("protocol") != PROTOCOL:
+        cause = f"it has ckptjobs {VERSION}, which cannot take orders from the one outside"
+        raise Refusal("the container image", cause, "Build the image again.")
+    order = Order(**fields)
+    os.umask(order.umask)
+    os.environ.update(order.environment)
+    if "WORLD_SIZE" in order.environment:
+        os.environ.update(RANK=os.environ["SLURM_PROCID"], LOCAL_RANK=os.environ["SLURM_LOCALID"])
+
+    def verify(folder: Path) -> None:
+        if order.verify is not None:
+            from ckptjobs.tools.verify import check
+
+            check(folder, values=order.verify["values"], load=order.verify["load"])
+
+    context = Context(order.share and (order.share[0], order.share[1]), order.batch, verify)
+    jobs.run(order.job, jobs.options_of(order.job).of(order.options), context)
+
+
+def judged(work: Callable[[], None]) -> tuple[int, Ending, str]:
+    """Do the work, and give its exit status, what that means for trying again, and the message."""
+    raised: list[BaseException] = []
+
+    def watched() -> None:
+        try:
+            work()
+        except (Busy, Difference) as error:
+            raised.append(error)
+            raise
+
+    status, message = exits.outcome(watched)
+    if raised:
+        return status, "failed" if isinstance(raised[0], Busy) else "different", message
+    endings: dict[int, Ending] = {exits.DONE: "done", exits.REFUSED: "refused"}
+    return status, endings.get(status, "failed"), message
+
+
+def main(text: str) -> int:
+    with exits.as_a_program():
+        status, ending, message = judged(lambda: _convert(text))
+        if message:
+            log.error("%s", message)
+    print(f"\n{REPORT}{json.dumps([ending, message])}", flush=True)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -1,0 +1,122 @@
+"""A user's project folder: a trainer that saves real DCP checkpoints, an origin, and a manifest."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import yaml
+
+from tests.helpers import assert_same_tensors, cli, hf_weights, randomized, save_dcp, tiny_model, words
+
+FAULTS = Path(__file__).with_name("faults")
+REPOSITORY = Path(__file__).parents[2]
+RECORD_AFTER = ["sh", "-c", 'printf "%s\\n" "$1" >> after.log', "sh", "{output}"]
+
+
+@functools.cache
+def _model():
+    return tiny_model()
+
+
+def until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.2)
+    return result
+
+
+class Project:
+    def __init__(self, home):
+        self.home, self.manifest, self.saved = home, home / "nightly.yaml", {}
+        self._saves = 0
+        _model().save_pretrained(home / "base")
+
+    def save(self, *iterations, run="dense", tracker=True):
+        """Each save has weights of its own."""
+        for iteration in iterations:
+            self._saves += 1
+            weights = {name: t.clone() for name, t in randomized(_model(), self._saves).state_dict().items()}
+            save_dcp(weights, self.source(iteration, run))
+            self.saved[run, iteration] = weights
+            if tracker:
+                (self.home / "runs" / run / "latest_checkpointed_iteration.txt").write_text(str(iteration))
+
+    def source(self, iteration, run="dense"):
+        return self.home / "runs" / run / f"iter_{iteration:07d}"
+
+    def output(self, iteration, run="dense"):
+        return self.home / "hf" / run / f"{iteration:07d}"
+
+    def write(self, top=None, runs=("dense",), **keys):
+        """`keys` go into `defaults`. `runs` is names, or names with their own keys."""
+        defaults = {"job": "fsdp-to-hf", "input": "runs/{run}", "output": "hf/{run}/{iteration:07d}"}
+        defaults |= {"iterations": "all", **keys, "options": {"origin_hf_dir": "base", **keys.get("options", {})}}
+        top = {"version": 1, "slurm": {"cpus": 1}, **(top or {})}
+        runs = runs if isinstance(runs, dict) else {name: {} for name in runs}
+        self.manifest.write_text(yaml.safe_dump(top | {"defaults": defaults, "runs": runs}, sort_keys=False))
+
+    def __call__(self, command, *args, **flags):
+        return cli(command, self.manifest, *args, **flags)
+
+    def ok(self, command, *args, **flags):
+        result = self(command, *args, **flags)
+        logs = "\n".join(path.read_text() for path in self.home.glob("state/*/logs/*/*.out")) if result.status else ""
+        assert result.status == 0, f"{result.out}{result.err}{logs}"
+        return result
+
+    def line(self, command, *args, **flags):
+        return [sys.executable, "-m", "ckptjobs", *words(command, self.manifest, *args, **flags)]
+
+    def start(self, command, env=None, **flags):
+        """Run a command as a process of its own."""
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(self.line(command, **flags), env=os.environ | (env or {}), **pipes)
+
+    def items(self):
+        return json.loads(self("status", json=True).out)
+
+    def item(self, iteration, run="dense"):
+        (found,) = (item for item in self.items() if (item["run"], item["iteration"]) == (run, iteration))
+        return found
+
+    def states(self):
+        return {item["iteration"]: item["state"] for item in self.items()}
+
+    def receipt(self, iteration, run="dense"):
+        return json.loads((self.output(iteration, run) / "ckptjobs.json").read_text())
+
+    def conversions(self):
+        """How many times a worker was started."""
+        return sum(path.read_text().count(": fsdp-to-hf of ") for path in self.home.glob("state/*/logs/*/*.out"))
+
+    def after_calls(self):
+        log = self.home / "after.log"
+        return log.read_text().splitlines() if log.exists() else []
+
+    def assert_converted(self, *iterations, run="dense"):
+        for iteration in iterations:
+            assert_same_tensors(hf_weights(self.output(iteration, run)), self.saved[run, iteration])
+
+
+class Gate:
+    """Holds each worker after its first unit."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+        (folder / "closed").touch()
+
+    def arrivals(self):
+        """The pid of each worker that came -> its index in its array."""
+        return {int(path.stem): path.read_text() for path in self.folder.glob("*.pid")}
+
+    def wait_for(self, count):
+        return until(lambda: len(found := self.arrivals()) >= count and found)
+
+    def open(self):
+        (self.folder / "closed").unlink(missing_ok=True)
