@@ -79,8 +79,17 @@ def _require_space(folder: Path, needed: int) -> None:
         raise OSError(errno.ENOSPC, cause, str(folder))
 
 
-def execute(job: str, options: JobOptions, make_plan: Callable[[], Plan], context: Context) -> Receipt | None:
-    """Plan, check, write and publish. Gives the receipt, or None where nothing was published."""
+def execute(
+    job: str,
+    options: JobOptions,
+    make_plan: Callable[[], Plan],
+    context: Context,
+    own_work: Callable[[], None] = lambda: None,
+) -> Receipt | None:
+    """Plan, check, write and publish. Gives the receipt, or None where nothing was published.
+
+    `own_work` is what a job does besides writing. It runs once all checks have passed, and never in a dry run.
+    """
     began = time.monotonic()
     given: Path | None = getattr(options, options.output_field)
     output = given and given.resolve()
@@ -89,6 +98,9 @@ def execute(job: str, options: JobOptions, make_plan: Callable[[], Plan], contex
     with watching() as inputs, _blaming_changes(inputs), _without_collection():
         plan = make_plan()
     if output is None:
+        if not options.dry_run:
+            with _blaming_changes(inputs):
+                own_work()
         return None
     sources = [getattr(options, options.input_field), *plan.other_inputs]
     total = sum(map(_size, plan.units))
@@ -122,6 +134,7 @@ def execute(job: str, options: JobOptions, make_plan: Callable[[], Plan], contex
         if len(left) < len(mine):
             log.info("%s: resuming, with %d of %d units finished", given, len(mine) - len(left), len(mine))
         _require_space(output.parent, needed)
+        own_work()
         with progress(job, needed) as advance:
             engine.write(left, stage, options.workers or engine.default_workers(), advance)
         require_unchanged(inputs)
