@@ -38,26 +38,30 @@ def files(
     paths: Mapping[str, tuple[Any, ...]] | None = None,
     cut: Cut = by_rows,
     folder: str = "",
+    ranks: int | None = None,
 ) -> list[File]:
-    """The data files and the index. `objects` are trees of `torch_file`, and `folder` is put before each name."""
-    contents: list[list[Part]] = [[]]
-    position = 0
+    """The data files and the index. `objects` are trees of `torch_file`, and `folder` is put before each name.
+
+    With `ranks` there is a file for each rank, which holds the chunks that `cut` gives at that place in its order.
+    """
+    contents: list[list[Part]] = [[] for _ in range(ranks or 1)]
+    ends = [0] * len(contents)
     entries: dict[str, Foreign] = {}
     places: dict[Foreign, Foreign] = {}
 
     def store(tree: Any, **key: Any) -> None:
-        nonlocal position
         parts = torch_file.parts(tree)
         size = sum(map(size_of, parts))
-        if position and position + size > _FILE_BYTES:
+        if not ranks and ends[-1] and ends[-1] + size > _FILE_BYTES:
             contents.append([])
-            position = 0
-        contents[-1] += parts
-        place = {"relative_path": f"__{len(contents) - 1}_0.distcp", "offset": position, "length": size}
+            ends.append(0)
+        number = (key["index"] or 0) if ranks else len(contents) - 1
+        contents[number] += parts
+        place = {"relative_path": f"__{number}_0.distcp", "offset": ends[number], "length": size}
         places[instance(_METADATA, "MetadataIndex", key)] = instance(
             "torch.distributed.checkpoint.filesystem", "_StorageInfo", place
         )
-        position += size
+        ends[number] += size
 
     for name, tensor in tensors.items():
         chunks = []
