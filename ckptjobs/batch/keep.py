@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,11 +34,24 @@ def _inputs(survey: Survey) -> set[Path]:
     return {place for path in found for place in (path.resolve(), *path.resolve().parents)}
 
 
+@contextmanager
+def _going_on() -> Iterator[None]:
+    try:
+        yield
+    except (Refusal, OSError) as error:
+        log.warning("%s", error)
+
+
+def _emptying_work_folder(output: Path) -> AbstractContextManager[object]:
+    """Claim the output as a job does. On leaving, a job that finished no unit clears its whole work folder."""
+    return staging.staged(output, "prune")
+
+
 def _delete(survey: Survey, row: Row, inputs: set[Path]) -> None:
     output, fix = row.item.output, "It stays until you remove it yourself."
     if output.is_symlink() or output.resolve() in inputs:
         raise Refusal(output, "`keep` does not delete this, because it is a link or the source of a run", fix)
-    with staging.staged(output, "prune"):  # leaving the block empties the work folder
+    with _emptying_work_folder(output):
         published, found = provenance.read(row.item), receipt.read(output)
         if published != row.published or not found:
             return
@@ -53,13 +67,10 @@ def prune(survey: Survey) -> None:
     """The survey's ledger must be locked."""
     inputs: set[Path] = set()
     for row in surplus(survey):
-        try:
+        with _going_on():
             _delete(survey, row, inputs := inputs or _inputs(survey))
-        except (Refusal, OSError) as error:
-            log.warning("%s", error)
     for row in survey.rows:
-        if (row.state == "pruned" or (row.state == "missed" and row.skipped)) and os.path.exists(
-            staging.work_folder(row.item.output)
-        ):
-            with staging.staged(row.item.output, "prune"):
-                pass
+        given_up = row.state == "pruned" or (row.state == "missed" and row.skipped)
+        if given_up and os.path.exists(staging.work_folder(row.item.output)):
+            with _going_on(), _emptying_work_folder(row.item.output):
+                log.info("%s: clearing away what a stopped job left", row.item)

@@ -14,7 +14,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -41,9 +41,11 @@ class Note:
     ending: Ending
     reason: str = ""
     failures: int = 0
+    basis: str = ""
+    """`Item.basis` as the job found it, which may be long after it was submitted."""
 
     def write(self, path: Path) -> None:
-        _replace(path, vars(self))
+        _rewrite(path, vars(self))
 
     @staticmethod
     def read(path: Path) -> "Note | None":
@@ -88,12 +90,15 @@ class Record:
     def open(self) -> bool:
         return bool(self.attempt) and not self.ending
 
+    def closed(self, note: Note) -> "Record":
+        return replace(self, **vars(note) | {"basis": note.basis or self.basis})
+
 
 def note_path(logs: Path, attempt: str, share: int | None = None) -> Path:
     return logs / (f"{attempt}.json" if share is None else f"{attempt}-{share}.json")
 
 
-def _replace(path: Path, value: object) -> None:
+def _rewrite(path: Path, value: object) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         with open(partial, "w", encoding="utf-8") as file:
@@ -135,7 +140,7 @@ class Ledger:
         if self.records != self._saved:
             self._claim.require_held()
             owner = os.path.relpath(self.manifest.path, self.manifest.state.resolve())
-            _replace(
+            _rewrite(
                 self._path, {"version": VERSION, "manifest": owner, "items": list(map(vars, self.records.values()))}
             )
             self._saved = dict(self.records)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -146,14 +146,14 @@ def _settle(ledger: Ledger) -> dict[Key, Verdict]:
             if record.lane and silence and (not note or note.ending in ("failed", "after-failed")):
                 live[record.key] = Verdict("queued", silence)
             elif note and not (note.ending == "failed" and record.lane):
-                ledger.put(replace(record, **vars(note)))
+                ledger.put(record.closed(note))
             else:
                 lost.append((record, note))
     if forgotten := [record.jobs[-1] for record, _ in lost if record.lane and record.jobs[-1] not in queue]:
         queue |= slurm.history(ledger.manifest, forgotten)
     for record, note in lost:
         job = queue.get(record.jobs[-1]) if record.lane else None
-        ledger.put(replace(record, **vars(_last_word(record, note, job))))
+        ledger.put(record.closed(_last_word(record, note, job)))
     return live
 
 

@@ -36,7 +36,7 @@ class _Ended(Exception):
 @contextmanager
 def outside_any_job() -> Iterator[None]:
     """Hide this job's variables, which would confuse one that is started from here, but not the way to the cluster."""
-    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS")
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
     values = {name: os.environ[name] for name in kept if name in os.environ}
     with submitit.helpers.clean_env():
         os.environ.update(values)
@@ -56,6 +56,7 @@ class Task(submitit.helpers.Checkpointable):
     """Which of `slurm.tasks` this is. The task without a share publishes."""
     live: Path | None = None
     """Under `ckptjobs run`, the folder of claims that show a task to be alive."""
+    _basis: str = ""
 
     def __call__(self) -> None:
         with suppress(ValueError, OSError):  # a checkpoint has a file for each rank, and the worker inherits this
@@ -78,7 +79,7 @@ class Task(submitit.helpers.Checkpointable):
         note = Note.read(self._note) or Note("failed", failures=self.record.failures)
         while note.ending == "failed":
             ending, reason = self._try()
-            note = Note(ending, " ".join(reason.splitlines()), note.failures + (ending == "failed"))
+            note = Note(ending, " ".join(reason.splitlines()), note.failures + (ending == "failed"), self._basis)
             if ending == "done" and self._owes_after():
                 note = self._run_after(note)
             note.write(self._note)
@@ -111,6 +112,7 @@ class Task(submitit.helpers.Checkpointable):
         if published and published.attempt == self.record.attempt:
             return
         save = item.locate()
+        self._basis = item.basis(save)
         if not (save and save.finished):
             raise _Ended("interrupted", "the source was deleted, or is being saved again")
         if published and not published.stale(item, save):

@@ -1,6 +1,5 @@
 """`run`, `status`, `skip` and `logs`: the life of an item, with no cluster."""
 
-import json
 import os
 import shutil
 import signal
@@ -10,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from tests.batch.project import RECORD_AFTER, Project, until
+from tests.batch.project import FAULTS, RECORD_AFTER, Project, until
 from tests.helpers import assert_refused, assert_same_tensors, hf_weights, save_dcp, snapshot
 
 
@@ -202,6 +201,17 @@ def test_a_failed_after_shows_and_runs_again_only_on_retry(project):
     assert (project.states(), len(project.after_calls()), project.conversions()) == ({100: "done"}, 2, 1)
 
 
+def test_after_still_runs_once_if_the_task_is_killed_just_before_it(project):
+    project.save(100)
+    project.write(after=RECORD_AFTER)
+    project.start("run", env={"PYTHONPATH": str(FAULTS), "KILL_TASK": "1"}).communicate()
+    project.assert_converted(100)
+    assert (project.states(), project.after_calls()) == ({100: "failed"}, [])
+
+    project.ok("run")
+    assert (project.states(), len(project.after_calls()), project.conversions()) == ({100: "done"}, 1, 1)
+
+
 def test_verify_keeps_a_bad_output_from_being_published(project):
     project.save(100, 200)
     project.saved["dense", 200]["model.norm.weight"][3] = float("nan")
@@ -276,7 +286,7 @@ def test_status_and_an_idle_submit_import_nothing_heavy(project):
     project.save(100)
     project.write()
     project.ok("run")
-    probe = "import json, sys; from ckptjobs.cli import main; assert not main(sys.argv[1:]); print(json.dumps([*sys.modules]))"
+    probe = "import sys; from ckptjobs.cli import main; assert not main(sys.argv[1:]); print(*sys.modules)"
     for command in ("status", "submit"):
         out = subprocess.check_output([sys.executable, "-c", probe, command, project.manifest], text=True)
-        assert not {"torch", "transformers", "submitit"} & set(json.loads(out.splitlines()[-1]))
+        assert not {"torch", "transformers", "submitit"} & set(out.split())

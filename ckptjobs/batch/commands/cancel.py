@@ -1,7 +1,6 @@
 """Cancel a manifest's queued and running jobs. Their items are pending again, and finished files are kept."""
 
 import time
-from dataclasses import replace
 
 from ckptjobs.batch import manifest, slurm, survey
 from ckptjobs.batch.commands.shared import OnManifest
@@ -30,6 +29,6 @@ def main(options: Options) -> int:
             note = Note.read(note_path(ledger.logs(record.batch), record.attempt))
             if not note or note.ending == "failed":
                 note = Note("interrupted", f"job {record.jobs[-1]} was cancelled", (note or record).failures)
-            ledger.put(replace(record, held=False, **vars(note)))
+            ledger.put(record.closed(note))
     print(f"cancelled {len(jobs)} job{'s' * (len(jobs) != 1)}")
     return exits.DONE

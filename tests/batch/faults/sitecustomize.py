@@ -3,6 +3,7 @@
 GATE         a folder. A worker that has finished one unit writes its pid there, and waits while `closed` exists.
 DISK_FULL    a file that holds a count. While it is above zero, a worker takes one off and meets a full disk.
 KILL_SUBMIT  `submit` is killed at this step after its first sbatch. Its steps are listed in the file STEPS.
+KILL_TASK    a task is killed as it begins its first note: after publishing, and before `after`.
 """
 
 import errno
@@ -54,7 +55,14 @@ def _kill_submit(at, listing):
     return hook
 
 
-if "ckptjobs.batch.worker" in sys.orig_argv:
+def _kill_task(event, args):
+    if event == "open" and "/logs/" in str(args[0]) and args[1] == "w":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+if "submitit.core._submit" in sys.orig_argv and "KILL_TASK" in os.environ:
+    sys.addaudithook(_kill_task)
+elif "ckptjobs.batch.worker" in sys.orig_argv:
     if "GATE" in os.environ:
         sys.addaudithook(_at_gate(Path(os.environ["GATE"])))
     if "DISK_FULL" in os.environ:

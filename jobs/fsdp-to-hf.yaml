@@ -1,0 +1,11 @@
+# Each iteration of an FSDP run, as a bfloat16 Hugging Face folder.
+# Set the paths, which are relative to this file. Then `ckptjobs run` or `ckptjobs submit` it.
+version: 1
+slurm: {cpus: 8, mem: 8G, time: 1:00:00, max_parallel: 4}
+runs:
+  policy:
+    job: fsdp-to-hf
+    input: runs/policy/global_step_{iteration}/actor
+    iterations: all
+    output: hf/{run}/{iteration:07d}
+    options: {origin_hf_dir: base/policy, dtype: bfloat16}
