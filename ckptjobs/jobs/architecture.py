@@ -160,6 +160,11 @@ class Architecture:
         """In memory: each tied copy -> the name that is kept."""
         return dict(self._model.all_tied_weights_keys or {})
 
+    @property
+    def parameters(self) -> set[str]:
+        """In memory: the names that are no buffers, tied copies included."""
+        return {name for name, _ in self._model.named_parameters(remove_duplicate=False)}
+
     def may_lack(self, name: str) -> bool:
         return any(re.search(pattern, name) for pattern in self._model._keys_to_ignore_on_load_missing or ())
 
