@@ -16,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from ckptjobs.cli import main
+from ckptjobs.jobs import JOBS, module_name
 
 
 @dataclass
@@ -117,10 +118,17 @@ def _rank(function, args, rank, ranks, scratch):
     os._exit(0)
 
 
+def process_context():
+    """Children are forked from a server, so that imports are paid once and no thread of ours is forked."""
+    context = multiprocessing.get_context("forkserver")
+    slow = ["torch._dynamo", "torch.distributed.fsdp", "transformers.models.llama.modeling_llama"]
+    context.set_forkserver_preload([*slow, "ckptjobs.jobs.architecture", *map(module_name, JOBS), __name__])
+    return context
+
+
 def on_ranks(ranks, function, *args, seconds=600):
     """Call a module-level function on each of several gloo ranks, and give what each returned."""
-    context = multiprocessing.get_context("forkserver")  # imports are paid once, and no thread of ours is forked
-    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "transformers.modeling_utils", __name__])
+    context = process_context()
     with tempfile.TemporaryDirectory() as folder:
         jobs = [context.Process(target=_rank, args=(function, args, n, ranks, Path(folder))) for n in range(ranks)]
         for job in jobs:

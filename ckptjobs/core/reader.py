@@ -46,9 +46,10 @@ class _Scratch(threading.local):
 
 
 class Reader:
-    """Open files and running checksums. Leaving the `with` block finishes the checks."""
+    """Open files and running checksums. Leaving the `with` block finishes the checks, unless `finishing` is false."""
 
-    def __init__(self) -> None:
+    def __init__(self, finishing: bool = True) -> None:
+        self._finishing = finishing
         self._lock = threading.Lock()
         self._stripes = [threading.Lock() for _ in range(61)]
         self._descriptors: dict[SourceFile, int] = {}
@@ -62,7 +63,7 @@ class Reader:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         try:
-            if error is None:
+            if error is None and self._finishing:
                 self.settle()
         finally:
             while self._descriptors:

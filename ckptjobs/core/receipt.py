@@ -7,8 +7,10 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from xxhash import xxh3_128_hexdigest
+
 from ckptjobs.core import VERSION, limits
-from ckptjobs.core.errors import Refusal
+from ckptjobs.core.errors import Corrupt, Refusal
 from ckptjobs.core.sources import SourceFile, parse_json
 
 NAME = "ckptjobs.json"
@@ -39,19 +41,30 @@ class Receipt:
 
     def write(self, folder: Path) -> None:
         with open(folder / NAME, "w", encoding="utf-8") as file:
-            json.dump({"version": FORMAT, **asdict(self)}, file, indent=2)
+            data = {"version": FORMAT, **asdict(self)}
+            json.dump(data | {"xxh128": _checksum(data)}, file, indent=2)
             file.flush()
             os.fsync(file.fileno())
 
 
-def read(folder: Path) -> Receipt | None:
-    """The folder's receipt, or None if it has none."""
+def _checksum(data: Mapping[str, Any]) -> str:
+    return xxh3_128_hexdigest(json.dumps({key: data[key] for key in data if key != "xxh128"}).encode())
+
+
+def read(folder: Path, checked: bool = False) -> Receipt | None:
+    """The folder's receipt, or None if it has none. `checked` also holds it to its own checksum."""
     path = folder / NAME
     if not path.is_file():
         return None
-    data = parse_json(SourceFile(path).whole(limits.JSON_BYTES), path)
+    fix = "Convert again to another folder, or remove the receipt."
+    try:
+        data = parse_json(SourceFile(path).whole(limits.JSON_BYTES), path)
+    except Refusal as refusal:
+        raise Corrupt(path, refusal.cause, fix) from None
     if isinstance(data.get("version"), int) and data["version"] > FORMAT:
         raise Refusal(path, f"this receipt has version {data['version']}, and we know {FORMAT}", "Upgrade ckptjobs.")
+    if checked and data.get("xxh128") != _checksum(data):
+        raise Corrupt(path, "this receipt was changed after it was written", fix)
     try:
         known = {key.name: data[key.name] for key in fields(Receipt)}
         files = {name: {"size": sums["size"], "xxh128": sums["xxh128"]} for name, sums in data["files"].items()}
@@ -60,5 +73,4 @@ def read(folder: Path) -> Receipt | None:
         known |= maps | {"source": Source(**data["source"]), "batch": batch}
         return Receipt(**known)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        fix = "Convert again to another folder, or remove the receipt."
-        raise Refusal(path, f"this receipt is damaged ({type(error).__name__}: {error})", fix) from None
+        raise Corrupt(path, f"this receipt is damaged ({type(error).__name__}: {error})", fix) from None

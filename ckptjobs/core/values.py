@@ -16,7 +16,7 @@ def blocks(tensor: Lazy, reader: Reader) -> Iterator[Array]:
     return (tensor.crop(start, shape).read(reader) for start, shape in regions(tensor.shape, BLOCK // 4))
 
 
-def cast(tensor: Lazy, dtype: DType, name: str) -> Lazy:
+def cast(tensor: Lazy, dtype: DType, name: str, check: bool = True) -> Lazy:
     """Round to the nearest even, as torch does. A finite value that the new dtype cannot hold is refused."""
 
     def compute(start: Shape, shape: Shape, reader: Reader) -> Array:
@@ -24,7 +24,7 @@ def cast(tensor: Lazy, dtype: DType, name: str) -> Lazy:
         with np.errstate(all="ignore"):
             before = before.astype(np.float32, copy=False) if dtype.size <= 4 else before
             after = before.astype(dtype.numeric, copy=False)
-            if dtype.size <= tensor.dtype.size and before.size and not np.abs(before).max() <= 448:
+            if check and dtype.size <= tensor.dtype.size and before.size and not np.abs(before).max() <= 448:
                 lost = np.isfinite(before) & ~np.isfinite(after)
                 if lost.any():
                     cause = f"it holds {before[lost].flat[0]:g}, which {dtype} cannot hold"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,10 @@ INDEX = ".metadata"
 class Header(NamedTuple):
     dtype: DType
     shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.size
 
 
 class _Chunk(Lazy):

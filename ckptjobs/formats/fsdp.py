@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.formats import dcp, dcp_safetensors, hf, verl
@@ -15,6 +16,12 @@ class Checkpoint:
     tensors: Mapping[str, Lazy]
     """Under the trainer's names, with its optimizer's where they share a folder."""
     copies: Mapping[str, list[Lazy]] = field(default_factory=dict)
+
+    @cached_property
+    def headers(self) -> Mapping[str, Lazy | dcp.Header]:
+        """Dtypes and shapes, without looking at any chunk."""
+        saved = self.tensors
+        return {name: saved.header(name) for name in saved} if isinstance(saved, dcp.Checkpoint) else saved
 
 
 def read(save: Save) -> Checkpoint:

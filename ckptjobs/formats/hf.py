@@ -17,6 +17,7 @@ from ckptjobs.formats import runs, safetensors_file, torch_file
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 _INDEX = ".index.json"
 
@@ -44,6 +45,8 @@ class Model:
         self.folder = folder
         self.name = name or str(folder)
         """What the user called it."""
+        self.address = name or os.path.abspath(folder)
+        """What finds it from any working folder."""
 
     @cached_property
     def config(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ckptjobs.core.plan import File, json_file
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import read_json
 from ckptjobs.core.values import cast, gap
-from ckptjobs.formats import safetensors_file
+from ckptjobs.formats import hf, safetensors_file
 from ckptjobs.formats.runs import Save
 from ckptjobs.jobs.hf_target import Target, is_derived
 from ckptjobs.layouts import lora
@@ -121,4 +121,4 @@ def adapter_files(adapted: lora.Adapted, tensors: Mapping[str, Lazy], config: Se
         "modules_to_save": sorted(adapted.retrained_modules) or None,
         "inference_mode": True,
     }
-    return [safetensors_file.file("adapter_model.safetensors", tensors), json_file(CONFIG, written)]
+    return [safetensors_file.file(hf.ADAPTER_WEIGHTS, tensors), json_file(CONFIG, written)]

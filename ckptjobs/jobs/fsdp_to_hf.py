@@ -35,7 +35,7 @@ class Options(hf_output.HfOutputOptions):
 
 def _require_lora_choice(options: Options, adapters: list[str], where: Path) -> None:
     if adapters and not options.lora:
-        cause = f"it holds LoRA weights that are not merged, and the base alone is not the trained model: {some(adapters, 2)}"
+        cause = f"it holds unmerged LoRA weights, and the base alone is not the trained model: {some(adapters, 2)}"
         raise Refusal(where, cause, "Pass --lora merge or --lora adapter.")
     if not adapters and (options.lora or options.lora_alpha or options.lora_config):
         raise Refusal(where, "it holds no LoRA weights", "Leave out the --lora options.")
@@ -56,7 +56,7 @@ def plan(options: Options) -> Plan:
     dropped = [*found.match.beside, *filter(options.drops, found.tensors)]
     tensors = {name: tensor for name, tensor in found.tensors.items() if not options.drops(name)}
     native = set(target.origin.headers) | set(() if found.on_disk else target.require_architecture().in_memory)
-    _require_lora_choice(options, lora.found_in(tensors.keys() - native), where)
+    _require_lora_choice(options, lora.found_in(name for name in tensors if name not in native), where)
 
     filled: list[str] = []
     if options.lora:

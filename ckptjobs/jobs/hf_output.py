@@ -40,7 +40,7 @@ class HfOutputOptions(JobOptions):
     force: Force = False
     """Replace the output, once the new one is whole."""
     dtype: Annotated[Literal["bfloat16", "float16", "float32", "origin"], BeforeValidator(_dtype_name)] | None = None
-    """Cast to bfloat16, float16 or float32, or with `origin` to each tensor's dtype there. The default casts nothing."""
+    """Cast to bfloat16, float16 or float32, or with `origin` to each tensor's dtype there. By default, no cast."""
     max_shard_size: Size = 5_000_000_000
     """The most bytes of tensors in one safetensors file, such as 2GB or 500MiB."""
     trust_remote_code: bool = False
@@ -258,4 +258,4 @@ def plan(fitted: Fitted, origin: hf.Model, options: HfOutputOptions, source: Sou
     unchanged = File(hf.CONFIG, [whole_file(origin.folder / hf.CONFIG)])
     config = unchanged if fitted.config == origin.config else json_file(hf.CONFIG, fitted.config)
     files = [*hf.weight_shards(fitted.tensors, options.max_shard_size), config, *origin.side_files()]
-    return Plan(source, alone(files), hf.FILES, [origin.folder], fitted.details)
+    return Plan(source, alone(files), hf.FILES, [origin.folder], {"origin": origin.address} | fitted.details)

@@ -1,4 +1,4 @@
-"""Which tensors a Hugging Face output must have: from the origin's headers where they suffice, else from transformers."""
+"""Which tensors a Hugging Face output must have: by the origin's headers if they suffice, else by transformers."""
 
 import re
 from collections.abc import Mapping

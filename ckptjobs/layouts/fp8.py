@@ -82,7 +82,7 @@ def dequantized(
 
 
 def quantized(weight: Lazy, block: Shape, scale_dtype: DType, powers_of_two: bool) -> tuple[Lazy, Lazy]:
-    """The float8 values and their scales. A block's largest value maps to float8's, and a block of zeros has scale 1."""
+    """The float8 values and their scales. A block's largest value maps to float8's, and zeros get scale 1."""
 
     def largest(start: Shape, shape: Shape, reader: Reader) -> Array:
         corner = (*start[:-2], *map(int.__mul__, start[-2:], block))

@@ -44,8 +44,8 @@ def to_hf(tensors: Mapping[str, Lazy], config: Mapping[str, Any], where: str) ->
     for name, tensor in tensors.items():
         if (found := _IN_LAYER.fullmatch(name)) and (ours := _LAYER.get(found[2])):
             if ours.endswith(("q_proj", "k_proj")) and _PAIRS_ROTARY_ROWS[config["model_type"]]:
-                heads = (
-                    (ours.endswith("k_proj") and config.get("num_key_value_heads")) or config.get("num_attention_heads")
+                heads = (ours.endswith("k_proj") and config.get("num_key_value_heads")) or config.get(
+                    "num_attention_heads"
                 )
                 tensor = _evens_then_odds(tensor, heads, f"{where}: {name}")
             name = f"model.{found[1]}{ours}.weight"

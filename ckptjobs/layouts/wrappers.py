@@ -25,6 +25,11 @@ class Match:
     """Weights outside a prefix that was found and not given. They may be a part of the model, such as a value head."""
 
 
+def is_trainer_state(name: str) -> bool:
+    """A guess from a name alone, for when there is no model to match against."""
+    return any(map(_TRAINER_STATE.fullmatch, name.split(".")))
+
+
 def match(names: Iterable[str], wanted: Collection[str], prefix: str | None, where: Path) -> Match:
     """Choose the prefix under which most of the `wanted` names are found, unless one is given."""
     own_words = {word for name in wanted for word in name.split(".")}
@@ -66,10 +71,10 @@ def match(names: Iterable[str], wanted: Collection[str], prefix: str | None, whe
     inside: dict[str, str] = {}
     beside = []
     for name, text in plain.items():
+        short = text.removeprefix(chosen)
         if not text.startswith(chosen):
             if prefix is None and text.endswith((".weight", ".bias")) and not is_state(text.split(".")):
                 beside.append(name)
-        elif not is_state((short := text.removeprefix(chosen)).split(".")[:1]):
-            if inside.setdefault(short, name) != name:
-                raise Refusal(where, f"{inside[short]} and {name} are both {short}", "Choose one with --prefix.")
+        elif not is_state(short.split(".")[:1]) and inside.setdefault(short, name) != name:
+            raise Refusal(where, f"{inside[short]} and {name} are both {short}", "Choose one with --prefix.")
     return Match(chosen, inside, sorted(beside, key=natural))

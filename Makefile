@@ -1,0 +1,34 @@
+# Each target makes what it needs inside this folder: no root and no GPU.
+PYTHON ?= python3
+VENV ?= .venv
+PIP = $(VENV)/bin/python -m pip install --quiet --constraint requirements.lock
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.product
+	rm -rf demo-run
+	python jobs/demo.py train
+	ckptjobs run jobs/demo.yaml
+	ckptjobs status jobs/demo.yaml
+	python jobs/demo.py load
+
+test: $(VENV)/.tests
+	pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.tests
+	ruff check .
+	ruff format --check .
+	mypy --strict ckptjobs
+	lint-imports
+
+$(VENV)/.product: pyproject.toml requirements.lock
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+# The tests use megatron-core on the CPU, which needs none of the GPU packages that it asks for.
+$(VENV)/.tests: $(VENV)/.product
+	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps megatron-core
+	touch $@

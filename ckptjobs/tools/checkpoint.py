@@ -1,0 +1,94 @@
+"""`open_checkpoint`: a checkpoint's tensors by name, read on demand."""
+
+import operator
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.reader import Reader
+from ckptjobs.formats import origins
+from ckptjobs.jobs.hf_target import Target
+from ckptjobs.tools import opening
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Tensor:
+    """A tensor on disk. Indexing it with integers, slices and `...` reads that part into a CPU `torch.Tensor`."""
+
+    def __init__(self, source: Lazy) -> None:
+        self._source = source
+
+    def __repr__(self) -> str:
+        return f"<{self._source} on disk>"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._source.shape
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        dtype: torch.dtype = getattr(torch, self._source.dtype.name)
+        return dtype
+
+    def __getitem__(self, index: Any) -> "torch.Tensor":
+        import torch
+
+        part = self._source
+        picks = list(index) if isinstance(index, tuple) else [index]
+        at = next((place for place, pick in enumerate(picks) if pick is ...), len(picks))
+        picks[at : at + 1] = [slice(None)] * (part.ndim - len(picks) + (at < len(picks)))
+        if len(picks) > part.ndim:
+            raise IndexError(f"too many indices for a tensor of {part.ndim} axes")
+        for axis, pick in reversed(list(enumerate(picks))):
+            rows = range(part.shape[axis])
+            if not isinstance(pick, slice):
+                part = part.select(rows[operator.index(pick)], axis)
+            elif (rows := rows[pick]).step == 1:
+                part = part.narrow(axis, rows.start, len(rows))
+            else:
+                part = part.take(rows, axis)
+        result = torch.empty(part.shape, dtype=self.dtype, device="cpu")
+        if result.numel():
+            out = np.ndarray(part.shape, part.dtype.raw, result.reshape(-1).view(torch.uint8).numpy())
+            with Reader(finishing=False) as reader:
+                part.fill((0,) * part.ndim, out, reader)
+        return result
+
+
+class _Tensors(Mapping[str, Tensor]):
+    def __init__(self, tensors: Mapping[str, Lazy]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> Tensor:
+        return Tensor(self._tensors[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+def open_checkpoint(
+    path: str | os.PathLike[str],
+    *,
+    iteration: int | Literal["release"] | None = None,
+    origin_hf_dir: str | os.PathLike[str] | None = None,
+) -> Mapping[str, Tensor]:
+    """The whole tensors of a checkpoint in any format, under its own names, or under those of `origin_hf_dir`.
+
+    Only headers are read here, and no file is kept open. `tensors[name][...]` reads one tensor, `tensors[name][2:4]`
+    a part of it. Raises `Refusal` on a checkpoint that is damaged or unfinished.
+    """
+    found = opening.read(Path(path).expanduser(), iteration)
+    if origin_hf_dir is None:
+        return _Tensors(found.tensors)
+    return _Tensors(found.as_hf(Target(origins.open_model(os.fspath(origin_hf_dir)), False), None))

@@ -1,0 +1,102 @@
+"""Check an output's files against its receipt, and on request its values and that it loads."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from xxhash import xxh3_128
+
+from ckptjobs.core import engine, options, receipt
+from ckptjobs.core.errors import Corrupt, Difference, Refusal, log, some
+from ckptjobs.core.progress import progress
+from ckptjobs.core.reader import BLOCK, Reader
+from ckptjobs.core.replace import files_under
+from ckptjobs.core.sources import named_by
+from ckptjobs.core.values import blocks, cast, same_bits
+from ckptjobs.formats import hf, origins
+from ckptjobs.tools import opening
+
+
+class Options(options.Options):
+    output: Annotated[options.Folder, options.Positional]
+    """A folder that ckptjobs wrote."""
+    values: bool = False
+    """Also look for NaN and infinite values, and for weights that all equal the origin's."""
+    load: bool = False
+    """Also load it in transformers and run a forward pass, on a GPU if there is one."""
+    trust_remote_code: bool = False
+    """Let the model's own Python code run for --load."""
+
+
+def _file_faults(folder: Path, written: receipt.Receipt) -> list[str]:
+    def fault(name: str) -> str | None:
+        path, noted = named_by(folder / receipt.NAME, name), written.files[name]
+        if not path.is_file():
+            return f"{name} is missing"
+        if (size := path.stat().st_size) != noted["size"]:
+            return f"{name} has {size} bytes, not {noted['size']}"
+        digest = xxh3_128()
+        with open(path, "rb", buffering=0) as file:
+            while data := file.read(BLOCK):
+                digest.update(data)
+                advance(len(data))
+        return (
+            None if digest.hexdigest() == noted["xxh128"] else f"{name} has another checksum than it was written with"
+        )
+
+    total = sum(noted["size"] for noted in written.files.values())
+    with progress("verify", total) as advance, ThreadPoolExecutor(engine.default_workers()) as pool:
+        return list(filter(None, pool.map(fault, written.files)))
+
+
+def _value_faults(folder: Path, written: receipt.Receipt) -> Iterator[str]:
+    tensors = opening.read(folder).tensors
+    with Reader() as reader, np.errstate(invalid="ignore"):
+        for name, tensor in tensors.items():
+            if tensor.dtype.floating:
+                finite = (np.isfinite(block.view(tensor.dtype.numeric)) for block in blocks(tensor, reader))
+                if count := sum(mask.size - int(np.count_nonzero(mask)) for mask in finite):
+                    yield f"{name} has {count} NaN or infinite values"
+    if not (name := written.details.get("origin", "")):
+        return
+    try:
+        stored = origins.open_model(name).require_tensors("nothing can be compared")
+    except Refusal as refusal:
+        log.warning("not compared with the origin: %s: %s", refusal.where, refusal.cause)
+        return
+    if all(n in stored and same_bits(t, cast(stored[n], t.dtype, n, check=False)) for n, t in tensors.items()):
+        yield f"every tensor equals that of the origin {name}, so training has changed nothing"
+
+
+def check(folder: Path, *, values: bool, load: bool, trust_remote_code: bool | None = None) -> None:
+    """Raise `Difference` with all that is wrong. Code is trusted as the receipt says, unless the caller says."""
+    try:
+        written = receipt.read(folder, checked=True)
+    except Corrupt as error:
+        raise Difference(str(error)) from None
+    if written is None:
+        raise Refusal(folder, f"it has no {receipt.NAME}", "Name a folder that ckptjobs wrote.")
+    if added := [name for name in files_under(folder) if name not in written.files and name != receipt.NAME]:
+        log.info("%s: these files were added later, and are not checked: %s", folder, some(added))
+    faults = _file_faults(folder, written)
+    if values and not faults:
+        faults += _value_faults(folder, written)
+    if load and hf.CONFIG not in written.files:
+        log.warning("%s: not loaded, as it is no Hugging Face model", folder)
+    elif load and not faults:
+        from ckptjobs.tools.forward import forward_faults
+
+        trusted = written.options.get("trust_remote_code") if trust_remote_code is None else trust_remote_code
+        faults += forward_faults(hf.Model(folder), bool(trusted))
+    if faults:
+        raise Difference("\n  ".join([f"{folder}: it fails the check:", *faults]))
+    log.info("%s: %d files are as they were written%s", folder, len(written.files), "; values are sound" * values)
+
+
+def main(chosen: Options) -> int:
+    if chosen.load and (chosen.output / receipt.NAME).exists() and not (chosen.output / hf.CONFIG).exists():
+        raise Refusal(chosen.output, "it is no Hugging Face model, so transformers cannot load it", "Leave out --load.")
+    check(chosen.output, values=chosen.values, load=chosen.load, trust_remote_code=chosen.trust_remote_code)
+    return 0

@@ -1,0 +1,84 @@
+"""One function for each parser that we wrote. Each takes any bytes, and must return or raise `Refusal`.
+
+Nothing here imports torch: `seeds.py` writes the folders that these work in.
+"""
+
+import zipfile
+from contextlib import suppress
+
+import ckptjobs
+from ckptjobs.core.lazy import Lazy, regions
+from ckptjobs.core.reader import Reader
+from ckptjobs.formats import safetensors_file, torch_file, verl
+
+
+def _read_some(tensors):
+    with Reader() as reader:
+        for tensor in tensors:
+            tensor.crop(*next(regions(tensor.shape, 1 << 16))).read(reader)
+
+
+def _read_and_lay_out(path):
+    found = torch_file.read(path)
+    _read_some(leaf for _, leaf in torch_file.leaves(found.tree, path) if isinstance(leaf, Lazy))
+    torch_file.parts(found.tree, protocol=found.protocol)
+
+
+def zip_records(home, data):
+    """A whole `torch.save` file, zipped or not."""
+    (home / "file.pt").write_bytes(data)
+    _read_and_lay_out(home / "file.pt")
+
+
+def pickles(home, data):
+    """The pickle alone, in a sound archive, so that no CRC shields it. verl's reader looks deepest into one."""
+    path = home / "model_world_size_1_rank_0.pt"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("a/data.pkl", data)
+        for key in range(6):
+            archive.writestr(f"a/data/{key}", bytes(256))
+    with suppress(ckptjobs.Refusal):
+        _read_some(verl.read(home, [path.name]).tensors.values())
+    _read_and_lay_out(path)
+
+
+def dcp_metadata(home, data):
+    (home / "dcp" / ".metadata").write_bytes(data)
+    ckptjobs.convert(
+        "fsdp-to-hf",
+        input_dir=home / "dcp",
+        origin_hf_dir=home / "origin",
+        output_dir=home / "out",
+        force=True,
+        workers=1,
+    )
+
+
+def safetensors_headers(home, data):
+    from ckptjobs.formats import dcp_safetensors
+
+    path = home / "shard-00001-model-00001-of-00001.safetensors"
+    path.write_bytes(len(data).to_bytes(8, "little") + data + bytes(40))
+    tensors = safetensors_file.read(path).tensors
+    _read_some(tensors.values())
+    safetensors_file.file("out", tensors)
+    _read_some(dcp_safetensors.read(home, [path.name]).values())
+
+
+def manifest(home, data):
+    from ckptjobs.batch import manifest
+
+    (home / "manifest.yaml").write_bytes(data)
+    manifest.load(home / "manifest.yaml")
+
+
+TARGETS = {target.__name__: target for target in (zip_records, pickles, dcp_metadata, safetensors_headers, manifest)}
+
+
+def attempt(name, home, data):
+    """Whether the input was accepted."""
+    try:
+        TARGETS[name](home, data)
+    except ckptjobs.Refusal:
+        return False
+    return True
