@@ -51,7 +51,7 @@ class Team:
         self.device = _device()
 
     def each(self, work: Callable[[], T]) -> T:
-        """Do the work, which must not talk to other ranks. If it raises on any rank, this raises on all."""
+        """Do the work. If it raises on any rank, outside a collective of its own, this raises on all."""
         try:
             result = work()
         except (Exception, CheckpointException) as error:
@@ -63,6 +63,10 @@ class Team:
     def lead(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and every rank gets its result or its error."""
         return self._shared(self.each(lambda: None if self.rank else work()), 0)  # type: ignore[no-any-return]
+
+    def fail(self, error: Exception) -> None:
+        """In place of `each` or `lead`: have the other ranks raise this error."""
+        self._agree(error)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and none elsewhere."""

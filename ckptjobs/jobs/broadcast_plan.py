@@ -1,0 +1,103 @@
+"""Rank 0's preparation for `broadcast-load`: the model in the checkpoint, and the checkpoint to be saved."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptjobs.core.errors import Refusal, log, some
+from ckptjobs.core.lazy import Lazy, Shape, replaced
+from ckptjobs.core.plan import Plan, alone, together
+from ckptjobs.core.values import same_bits
+from ckptjobs.formats import dcp, dcp_writer, origins, runs
+from ckptjobs.jobs.architecture import Architecture
+from ckptjobs.jobs.broadcast_load import Options
+from ckptjobs.jobs.hf_target import is_derived
+from ckptjobs.layouts import wrappers
+
+_RIGHT_ORIGIN = "Name the origin that this model was trained from."
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What every rank needs to know of the checkpoint."""
+
+    folder: Path
+    tensors: Mapping[str, tuple[str, str]]
+    """The model's name -> the checkpoint's, and the dtype there. Of tied names, those that were saved."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    orders: Orders
+    tensors: Mapping[str, Lazy]
+    """By the model's names in `orders`."""
+    plan: Plan
+
+
+def fsdp_boxes(shape: Shape, sharded: bool, ranks: int) -> Iterator[tuple[Shape, Shape]]:
+    """Each rank's rows, cut as `torch.chunk` does. A tensor that all ranks hold whole has one box."""
+    corner = (0,) * len(shape)
+    if not sharded:
+        yield corner, shape
+        return
+    rows = -(-shape[0] // ranks)
+    for rank in range(ranks):
+        first = min(rank * rows, shape[0])
+        yield replaced(corner, 0, first), replaced(shape, 0, min(rows, shape[0] - first))
+
+
+def _require_fit(found: Mapping[str, Lazy], model: Architecture, where: Path) -> dict[str, Lazy]:
+    """Every tensor of the model, tied copies too, or a refusal."""
+    shapes, tied = model.in_memory, model.tied
+    kept = {tied.get(name, name): tensor for name, tensor in found.items()}
+    faults = {
+        "it lacks": [name for name in shapes if tied.get(name, name) not in kept],
+        "the model has no": [name for name in found if name not in shapes],
+        "shapes differ:": [
+            f"{name} is {list(tensor.shape)}, not {list(shapes[name])}"
+            for name, tensor in found.items()
+            if shapes.get(name, tensor.shape) != tensor.shape
+        ],
+    }
+    if any(faults.values()):
+        cause = "; ".join(f"{fault} {some(names, 3)}" for fault, names in faults.items() if names)
+        fix = f"{_RIGHT_ORIGIN} If the trainer has names of its own, go through fsdp-to-hf and hf-to-dcp first."
+        raise Refusal(where, cause, fix)
+    if unlike := [name for name, tensor in found.items() if not same_bits(tensor, kept[tied.get(name, name)])]:
+        cause = f"the origin ties {some(unlike)} to another tensor, but their values differ"
+        raise Refusal(where, cause, "Use an origin whose config.json has tie_word_embeddings false.")
+    return {name: kept[tied.get(name, name)] for name in shapes}
+
+
+def prepare(options: Options, ranks: int) -> Prepared:
+    save = runs.choose(options.input_dir, options.iteration)
+    source, where = save.source(), save.folder
+    saved = dcp.Checkpoint(where)
+    origin = origins.open_model(options.origin_hf_dir)
+    model = Architecture(origin, options.trust_remote_code)
+    match = wrappers.match(saved, model.in_memory, options.prefix, where)
+    if match.beside:
+        cause = f"the model is under {match.prefix!r}, but these weights lie outside that: {some(match.beside)}"
+        raise Refusal(where, cause, f"{_RIGHT_ORIGIN} If they are no part of it, pass --prefix {match.prefix!r}.")
+    found = {
+        name: saved[key]
+        for name, key in match.names.items()
+        if name in model.in_memory or not (name in model.unsaved or is_derived(name, saved[key]))
+    }
+    whole = _require_fit(found, model, where)
+    keys = {name: match.names.get(name, match.prefix + name) for name in whole}
+    if left_out := sorted({*saved, *saved.objects}.difference(keys.values())):
+        log.info("%s: only the model is loaded. Left out: %s", where, some(left_out, 3))
+
+    sharded = {keys[name] for name in model.parameters if name in whole and whole[name].ndim}
+    files = dcp_writer.files(
+        {keys[name]: tensor for name, tensor in whole.items()},
+        paths={key: saved.paths.get(key, (key,)) for key in keys.values()},
+        cut=lambda key, tensor: fsdp_boxes(tensor.shape, key in sharded, ranks),
+        ranks=ranks,
+    )
+    units = together(files[:ranks]) + alone(files[ranks:])
+    plan = Plan(source, units, [dcp_writer.FILES], [origin.folder], {"prefix": match.prefix, "ranks": ranks})
+    return Prepared(
+        Orders(where, {name: (keys[name], tensor.dtype.name) for name, tensor in found.items()}), found, plan
+    )

@@ -1,0 +1,93 @@
+"""What every rank of `broadcast-load` does: build its shard of the model, load it, and prove its bytes."""
+
+import errno
+import resource
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from xxhash import xxh3_128
+
+from ckptjobs.core.dtypes import Array
+from ckptjobs.core.errors import Difference, in_units, some
+from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.reader import BLOCK, Reader
+from ckptjobs.core.values import blocks
+from ckptjobs.formats import origins
+from ckptjobs.jobs.architecture import meta_model
+from ckptjobs.jobs.broadcast_load import Options
+from ckptjobs.jobs.broadcast_plan import Orders, fsdp_boxes
+from ckptjobs.live.broadcast import rank0_load_and_broadcast_weights
+from ckptjobs.live.shards import local_of
+from ckptjobs.live.team import Team
+
+
+def _empty_shards(options: Options, orders: Orders, team: Team, mesh: Any) -> dict[str, torch.Tensor]:
+    """The model's tensors in the checkpoint's dtypes, so that loading casts nothing."""
+    model = meta_model(origins.open_model(options.origin_hf_dir), options.trust_remote_code).requires_grad_(False)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name in orders.tensors:
+            tensor.data = tensor.data.to(getattr(torch, orders.tensors[name][1]))
+    scalars = {parameter for parameter in model.parameters() if not parameter.ndim}  # FSDP2 cannot shard these
+    settings: dict[str, Any] = {"ignored_params": scalars} if scalars else {}
+    fully_shard(model, mesh=mesh, **settings)
+    try:
+        model.to_empty(device=team.device)
+    except RuntimeError as error:
+        raise OSError(errno.ENOMEM, f"rank {team.rank} has no room for its shard; use more ranks") from error
+    return {name: tensor for name, tensor in model.state_dict().items() if name in orders.tensors}
+
+
+def _digest(pieces: Iterable[Array]) -> bytes:
+    digest = xxh3_128()
+    for piece in pieces:
+        digest.update(piece.tobytes())
+    return digest.digest()
+
+
+def _held(tensor: torch.Tensor) -> bytes:
+    data = local_of(tensor).detach().flatten().view(torch.uint8)
+    return _digest(piece.cpu().numpy() for piece in data.split(BLOCK))
+
+
+def prove(team: Team, state: Mapping[str, torch.Tensor], saved: Mapping[str, Lazy]) -> None:
+    """Rank 0 reads the checkpoint again, cuts it by its own arithmetic, and compares checksums with every rank's."""
+    held = team.gather(team.each(lambda: {name: _held(tensor) for name, tensor in state.items()}))
+    wrong: list[str] = []
+
+    def compare(name: str) -> None:
+        boxes = fsdp_boxes(saved[name].shape, isinstance(state[name], DTensor), team.size)
+        right = [_digest(blocks(saved[name].crop(*box), reader)) for box in boxes]
+        wrong.extend(f"{name} on rank {rank}" for rank, own in enumerate(held) if own[name] != right[rank % len(right)])
+
+    def judge() -> None:
+        if wrong:
+            raise Difference(f"after loading, these differ from the checkpoint: {some(wrong)}")
+
+    with Reader() as reader:
+        for name in state:  # a step for each, so that no rank waits long enough to time out
+            team.each(lambda: team.rank or compare(name))  # noqa: B023
+    team.each(judge)
+
+
+def load_and_prove(options: Options, orders: Orders, saved: Mapping[str, Lazy], team: Team) -> None:
+    """`saved` matters on rank 0 alone, which prints the report."""
+    mesh = init_device_mesh(team.device.type, (team.size,))
+    state = team.each(lambda: _empty_shards(options, orders, team, mesh))
+    began = time.monotonic()
+    by_key = {orders.tensors[name][0]: tensor for name, tensor in state.items()}
+    rank0_load_and_broadcast_weights(by_key, FileSystemReader(orders.folder), strict=True)
+    loaded = time.monotonic()
+    prove(team, state, saved)
+    peaks = team.gather(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
+    if not team.rank:
+        size, shard = sum(t.nbytes for t in saved.values()), sum(local_of(t).nbytes for t in state.values())
+        others = f", and at most {in_units(max(peaks[1:]))} on the others" if peaks[1:] else ""
+        print(f"loaded {len(state)} tensors ({in_units(size)}) on {team.size} ranks in {loaded - began:.2f} s")
+        print(f"every rank holds the checkpoint's bytes, proved in {time.monotonic() - loaded:.2f} s")
+        print(f"peak memory: {in_units(peaks[0])} on rank 0, whose shard is {in_units(shard)}{others}", flush=True)
