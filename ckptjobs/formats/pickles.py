@@ -100,8 +100,17 @@ def _size(counts: tuple[Any, ...] | list[Any] = ()) -> Size:
     return Size(counts if isinstance(counts, tuple | list) else ())
 
 
-def _ordered(pairs: list[Any] | None = None) -> OrderedDict[Any, Any]:
-    return OrderedDict(pairs if isinstance(pairs, list) else ())
+class _Ordered(OrderedDict[Any, Any]):
+    """Keeps its state, such as a state dict's `_metadata`, where that cannot hide a method."""
+
+    state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def _ordered(pairs: list[Any] | None = None) -> _Ordered:
+    return _Ordered(pairs if isinstance(pairs, list) else ())
 
 
 _PLAIN: Builders = {("collections", "OrderedDict"): _ordered, ("torch", "Size"): _size}
@@ -136,7 +145,7 @@ def _harmless_run() -> re.Pattern[bytes]:
 def end_of(data: bytes, position: int = 0) -> int:
     """Where the pickle ends. Refuses lengths and memo indices that would make the unpickler allocate gigabytes."""
     skip = _harmless_run().match
-    while (run := skip(data, position)) and (position := run.end()) < len(data):
+    while (run := skip(data, min(position, len(data)))) and (position := run.end()) < len(data):
         op = _OPCODES.get(data[position])
         if op is None or op.name in _NEVER_SAVED:
             raise ValueError(f"byte {position} is no opcode that a checkpoint uses")
@@ -204,6 +213,8 @@ class _Pickler(pickle._Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Size):
             return named("torch", "Size"), (tuple(obj),)
+        if isinstance(obj, _Ordered):
+            return OrderedDict, (), obj.state, None, iter(obj.items())
         if not isinstance(obj, Foreign):
             return NotImplemented
         call: tuple[Any, ...] = obj.maker, obj.args

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
 from pathlib import Path
+from pickle import PicklingError
 from typing import Any, NamedTuple
 
 from ckptjobs.core import dtypes, limits
@@ -32,6 +33,9 @@ class Saved(Stored):
     __slots__ = ("parameter", "requires_grad")
     parameter: bool
     requires_grad: bool
+
+    def __setstate__(self, state: object) -> None:
+        raise ValueError("it sets attributes on a tensor")
 
 
 @dataclass(frozen=True)
@@ -231,10 +235,9 @@ def parts(tree: Any, *, protocol: int = 2, data: Mapping[Lazy, Lazy] | None = No
 
     try:
         pickled = pickles.dumps(tree, protocol, substitute, persistent)
-    except RecursionError:
-        raise Refusal(
-            "the checkpoint", "its values nest too deeply to be written", "Use a file as a trainer saves it."
-        ) from None
+    except (RecursionError, PicklingError, TypeError, ValueError) as error:
+        cause = f"it holds a value that cannot be written back ({type(error).__name__}: {str(error)[:200]})"
+        raise Refusal("the checkpoint", cause, "Use a file as a trainer saves it.") from None
     return zips.archive([("data.pkl", pickled), ("byteorder", b"little"), *records, ("version", b"3\n")])
 
 

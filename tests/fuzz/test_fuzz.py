@@ -6,7 +6,10 @@ import pytest
 
 from tests.fuzz import seeds, targets
 
-FOUND = {}
+FOUND = {
+    "pickles": [b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\n."],
+    "zip_records": [b"\x80\x04\x8e" + b"\xff" * 9],
+}
 
 
 @pytest.fixture(scope="module")
