@@ -56,7 +56,7 @@ def convert(path: Path) -> None:
         for number, row in enumerate(survey.take(ledger).rows):
             assert row.save
             item, record = row.item, attempts.begin(row, attempts.new_batch(), lane="")
-            options = {**item.variant.options, "input_dir": row.save.home, "output_dir": item.output}
+            options = {**item.variant.folders, "input_dir": row.save.home, "output_dir": item.output}
             context = Context(batch=provenance.stamp(item, row.save, record.attempt, None))
             jobs.run(item.run.job, jobs.options_of(item.run.job).of(options), context)
             ledger.put(replace(record, jobs=(str(number),), ending="done"))

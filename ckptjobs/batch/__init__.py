@@ -2,7 +2,7 @@
 
 document, settings, template, manifest    the user's file
 items, provenance, ledger, survey         what there is, and its state
-slurm, submission, local                  starting items through submitit
-task, container, worker                   one item, on its node
+attempts, slurm, submission, local        starting items through submitit
+task, launch, container, worker           one item, on its node
 keep, report, commands/                   pruning, and what the user sees
 """

@@ -4,6 +4,7 @@ YAML's own typing reads `0002000` as octal and `4:00:00` as seconds, so every sc
 """
 
 import difflib
+import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -101,6 +102,11 @@ class _Builder:
         elif isinstance(event, yaml.ScalarEvent):
             if any(letter == "\0" or "\ud800" <= letter <= "\udfff" for letter in event.value):
                 raise node.refuse(f"{event.value!r:.200} holds an escape that is no character", "Remove it.")
+            try:
+                os.fsencode(event.value)
+            except UnicodeEncodeError:
+                cause = f"{event.value!a:.200} cannot be part of a path in this locale"
+                raise node.refuse(cause, "Use a UTF-8 locale, or set PYTHONUTF8=1.") from None
             if event.style or event.value not in ("", "~", "null", "Null", "NULL"):
                 node = replace(node, value=event.value)
         elif level < MOST_NESTING:
@@ -145,9 +151,14 @@ def parse(data: bytes, file: Path) -> Node:
         raise Refusal(file, f"this holds an escape that is no character ({error})", "Remove it.") from None
     except yaml.MarkedYAMLError as error:
         place = Node(None, file, error.problem_mark.line + 1 if error.problem_mark else 1)
-        since = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+        first = error.context_mark.line if error.context_mark and "block" not in str(error.context) else place.line - 1
+        lines = data.decode(errors="replace").split("\n")
+        first = next((number for number, line in enumerate(lines[:first]) if "\xa0" in line.partition("#")[0]), first)
+        shown = "".join(lines[first : first + 1]).rstrip("\r")  # with `repr`, a no-break space or a tab is visible
         fix = "Indent with plain spaces, never tabs, and put quotes around a value that holds {, [, %, # or `: `."
-        raise place.refuse(f"this is not valid YAML: {error.problem}{since}", fix) from None
+        raise place.refuse(
+            f"this is not valid YAML: {error.problem}; line {first + 1} is {shown!r:.200}", fix
+        ) from None
     documents = [document for document in documents if document.value is not None]
     if not documents:
         raise Refusal(file, "this manifest is empty", "`ckptjobs init` writes one to start from.")

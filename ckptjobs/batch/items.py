@@ -49,7 +49,7 @@ class Item:
 
     def basis(self, save: Save | None) -> str:
         """A digest of all that a user would change to mend a refusal or a failure."""
-        folders = [*self.variant.folders, self.output, *([save.folder] if save else [])]
+        folders = [*self.variant.folders.values(), self.output, *([save.folder] if save else [])]
         blocks = [block and block.model_dump() for block in (self.run.slurm, self.run.container, self.run.verify)]
         return digest(
             [save and save.fingerprint, self.variant.digest, self.variant.options, blocks, *map(_look, folders)]

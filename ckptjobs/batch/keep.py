@@ -28,7 +28,7 @@ def _inputs(survey: Survey) -> set[Path]:
     """Every folder that some run of the manifest reads, and the folders above those."""
     found = set()
     for run in survey.ledger.manifest.runs.values():
-        found |= {items.input_root(run), *(folder for variant in run.variants for folder in variant.folders)}
+        found |= {items.input_root(run), *(folder for variant in run.variants for folder in variant.folders.values())}
         if items.input_root(run).is_dir():
             found |= {save.home for save in items.sources(run).values()}
     return {place for path in found for place in (path.resolve(), *path.resolve().parents)}

@@ -91,7 +91,8 @@ class Record:
         return bool(self.attempt) and not self.ending
 
     def closed(self, note: Note) -> "Record":
-        return replace(self, **vars(note) | {"basis": note.basis or self.basis})
+        basis = note.basis or self.basis
+        return replace(self, ending=note.ending, reason=note.reason, failures=note.failures, basis=basis)
 
 
 def note_path(logs: Path, attempt: str, share: int | None = None) -> Path:

@@ -42,11 +42,11 @@ class Variant:
 
     target_tp: int | None
     options: Mapping[str, object]
-    """By field, as text, with absolute paths."""
+    """By field, as they are written."""
     digest: str
     """Of what decides the output's bytes. A default that is spelt out, or a moved project, changes nothing."""
-    folders: tuple[Path, ...]
-    """The inputs that the options name, such as the origin."""
+    folders: Mapping[str, Path]
+    """The inputs that the options name, such as the origin, as absolute paths."""
     uses_hub: bool
 
 
@@ -244,9 +244,9 @@ def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
     unusual = typed.model_dump(exclude_defaults=True).keys() - {kind.input_field}
     return Variant(
         target_tp=getattr(typed, "target_tp", None),
-        options={name: str(folders[name]) if name in folders else node.plain() for name, node in fields.items()},
+        options={name: node.plain() for name, node in fields.items()},
         digest=digest([job, {name: value for name, value in typed.recorded().items() if name in unusual}]),
-        folders=tuple(folders.values()),
+        folders=folders,
         uses_hub=uses_hub,
     )
 

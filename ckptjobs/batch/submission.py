@@ -107,7 +107,8 @@ def _sbatch(manifest: Manifest, logs: Path, settings: Slurm, tasks: Sequence[Tas
 def _send(ledger: Ledger, group: Group, ahead: Sequence[str], largest: int) -> list[Record]:
     """Submit the group on hold. `ahead` are the jobs that use up its `max_parallel`."""
     manifest, settings, batch = ledger.manifest, group.settings, attempts.new_batch()
-    logs, ahead = ledger.logs(batch), ahead if settings.max_parallel else ()
+    logs = ledger.logs(batch)
+    ahead = slurm.arrays_of(ahead)[-1:] if settings.max_parallel else ()  # the newest waits for the others
     records = [attempts.begin(row, batch, group.lane) for row in group.rows]
     tasks = [Task(row.item, record, logs) for row, record in zip(group.rows, records, strict=True)]
     held = (settings.extra.get("hold") or "").lower() != "true"  # the user's own hold is theirs to lift

@@ -1,4 +1,4 @@
-"""The state of every item, from the sources, the receipts, the ledger and Slurm. Nothing is written here."""
+"""The state of every item, from the sources, the receipts, the ledger and Slurm. Nothing is changed here."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -161,6 +161,8 @@ def _last_word(record: Record, note: Note | None, job: slurm.Job | None) -> Note
     """How an attempt ended whose job left no note, or one from before it was requeued."""
     if job and job.state in ("CANCELLED", "PREEMPTED"):
         return Note("interrupted", f"job {record.jobs[-1]} was {job.state.lower()}", (note or record).failures)
+    if job and job.state == "COMPLETED":  # a network file system may show us the note late
+        return Note("done")
     how = f"as {job.state}" if job and not job.alive else "without a word"
     return note or Note("failed", f"the job ended {how}; see its log", record.failures + 1)
 
@@ -189,15 +191,14 @@ def _rows(
     for item in sorted(found, key=lambda item: order(item.iteration)):
         save, record = saves.get(item.iteration), ledger.records.get(item.key) or Record(*item.key)
         is_wanted, published = item.iteration in wanted, None
+        known = is_wanted or item.key in ledger.records
         try:
             published = provenance.read(item)
-            if not (
-                is_wanted or item.key in ledger.records or (published and published.own and published.run == run.name)
-            ):
+            if not (known or (published and published.own and published.run == run.name)):
                 continue
             verdict = live.get(item.key) or _judge(item, save, record, published, is_wanted, newest)
         except (Refusal, OSError) as error:
-            verdict = Verdict("refused", _sentence(error)) if is_wanted or item.key in ledger.records else None
+            verdict = Verdict("refused", _sentence(error)) if known else None
         if verdict:
             skipped = bool(record.skipped) and verdict.state in BAD and (not save or record.skipped == item.basis(save))
             yield Row(item, save, record, published, verdict, skipped)

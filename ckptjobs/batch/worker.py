@@ -58,22 +58,21 @@ def _convert(text: str) -> None:
     jobs.run(order.job, jobs.options_of(order.job).of(order.options), context)
 
 
-def judged(work: Callable[[], None]) -> tuple[int, Ending, str]:
-    """Do the work, and give its exit status, what that means for trying again, and the message."""
-    raised: list[BaseException] = []
+def judged(work: Callable[[], tuple[Ending, str] | None]) -> tuple[int, Ending, str]:
+    """Do the work, and give the exit status, the ending and its reason. Work that returns may name its own ending."""
+    said: list[tuple[Ending, str]] = []
 
     def watched() -> None:
         try:
-            work()
-        except (Busy, Difference) as error:
-            raised.append(error)
+            said.append(work() or ("done", ""))
+        except (Busy, Difference) as error:  # their exit statuses do not tell whether to try again
+            said.append(("failed" if isinstance(error, Busy) else "different", str(error)))
             raise
 
     status, message = exits.outcome(watched)
-    if raised:
-        return status, "failed" if isinstance(raised[0], Busy) else "different", message
-    endings: dict[int, Ending] = {exits.DONE: "done", exits.REFUSED: "refused"}
-    return status, endings.get(status, "failed"), message
+    if said:
+        return status, *said[0]
+    return status, "refused" if status == exits.REFUSED else "failed", message
 
 
 def main(text: str) -> int:

@@ -34,7 +34,7 @@ class Project:
     def __init__(self, home):
         self.home, self.manifest, self.saved = home, home / "nightly.yaml", {}
         self._saves = 0
-        _model().save_pretrained(home / "base")
+        randomized(_model()).save_pretrained(home / "base")
 
     def save(self, *iterations, run="dense", tracker=True):
         """Each save has weights of its own."""

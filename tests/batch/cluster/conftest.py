@@ -1,6 +1,7 @@
 """These tests use only a cluster that `slurm/test-cluster` started, never one that the machine belongs to."""
 
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,14 @@ from tests.batch.project import until
 
 def setting(name, what):
     return os.environ.get(name) or pytest.skip(f"needs {what}: set {name}, or run .ci/cluster")
+
+
+def box(runtime):
+    image = setting("CKPTJOBS_TEST_SIF" if runtime == "apptainer" else "CKPTJOBS_TEST_IMAGE", "the built image")
+    args = shlex.split(os.environ.get(f"CKPTJOBS_TEST_{runtime.upper()}_ARGS", ""))
+    if runtime == "apptainer":
+        args += ["--no-mount=tmp,home,cwd"]  # or the test's folder would be there without our mounts
+    return {"runtime": runtime, "image": image, "args": args}
 
 
 def slurm(*words):

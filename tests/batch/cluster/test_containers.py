@@ -1,6 +1,4 @@
 import hashlib
-import os
-import shlex
 import subprocess
 from pathlib import Path
 
@@ -8,17 +6,9 @@ import pytest
 
 from ckptjobs.batch import container
 from ckptjobs.batch.settings import Container
-from tests.batch.cluster.conftest import setting, slurm
+from tests.batch.cluster.conftest import box, slurm
 from tests.batch.project import RECORD_AFTER, Project
 from tests.helpers import assert_refused, ok, snapshot
-
-
-def box(runtime):
-    image = setting("CKPTJOBS_TEST_SIF" if runtime == "apptainer" else "CKPTJOBS_TEST_IMAGE", "the built image")
-    args = shlex.split(os.environ.get(f"CKPTJOBS_TEST_{runtime.upper()}_ARGS", ""))
-    if runtime == "apptainer":
-        args += ["--no-mount=tmp,home,cwd"]  # or the test's folder would be there without our mounts
-    return {"runtime": runtime, "image": image, "args": args}
 
 
 def scatter(project):

@@ -1,0 +1,128 @@
+"""Starting the worker for an item: its order, and the `srun` and container words in front of it."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import submitit
+
+from ckptjobs import jobs
+from ckptjobs.batch import container, provenance, worker
+from ckptjobs.batch.items import Item
+from ckptjobs.batch.ledger import Ending
+from ckptjobs.core.errors import Refusal
+from ckptjobs.formats.runs import Save
+
+
+def how_it_ended(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def _hub_home() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("HF_HOME") or f"{cache}/huggingface").expanduser().resolve()
+
+
+@dataclass(frozen=True)
+class Launch:
+    item: Item
+    save: Save
+    attempt: str
+    share: int | None
+    replacing: bool
+    on_slurm: bool
+
+    def run(self) -> tuple[Ending, str]:
+        """Run the worker, or a worker for each rank, and give the worst ending."""
+        box = self.item.run.container
+        if box and box.runtime != "pyxis" and not shutil.which(box.runtime):
+            fix = "Add it to the PATH from which you submit, in the crontab too, and pass --retry."
+            raise Refusal(box.runtime, f"this container runtime is not on PATH on {socket.gethostname()}", fix)
+        words = [*self._python(), "-u", "-m", "ckptjobs.batch.worker", self._order().text()]
+        reports: dict[Ending, str] = {}
+        with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as child:
+            try:
+                for line in child.stdout or ():
+                    if (text := line.decode(errors="replace")).startswith(worker.REPORT):
+                        reports.setdefault(*json.loads(text.removeprefix(worker.REPORT)))
+                    elif text.strip():
+                        print(text, end="", flush=True)
+            except BaseException:
+                child.terminate()
+                child.communicate()
+                raise
+        for worst in ("refused", "different", "failed"):
+            if worst in reports:
+                return worst, reports[worst]
+        if child.returncode or not reports:
+            return "failed", f"the conversion {how_it_ended(child.returncode)}; see its log"
+        return "done", ""
+
+    @property
+    def _ranks(self) -> int:
+        return self.item.run.slurm.ranks if self.on_slurm else 1
+
+    @property
+    def _home(self) -> Path:
+        """The save's folder. Its last names stay as they are, link or not, because they tell the iteration."""
+        if not self.item.run.container:
+            return self.save.home
+        home, root = Path(os.path.abspath(self.save.home)), self.save.root
+        return root.resolve() / home.relative_to(os.path.abspath(root)) if root else self.save.home.resolve()
+
+    def _order(self) -> worker.Order:
+        item, run, kind = self.item, self.item.run, jobs.options_of(self.item.run.job)
+        # A link on the way to a folder may have no counterpart in a container.
+        paths = {name: path.resolve() if run.container else path for name, path in item.variant.folders.items()}
+        paths |= {kind.input_field: self._home, kind.output_field: item.output.resolve()}
+        digest = container.image_digest(run.container) if run.container and self.share is None else None
+        os.umask(umask := os.umask(0o022))
+        return worker.Order(
+            job=run.job,
+            options={**item.variant.options, **{name: str(path) for name, path in paths.items()}}
+            | {kind.force_field: self.replacing},
+            batch=provenance.stamp(item, self.save, self.attempt, digest),
+            share=None if self.share is None else (self.share, run.slurm.tasks),
+            verify=run.verify.model_dump() if run.verify else None,
+            environment=self._environment(),
+            umask=umask,
+        )
+
+    def _environment(self) -> dict[str, str]:
+        run = self.item.run
+        values: dict[str, object] = {"HF_HOME": _hub_home()} if run.container and self.item.variant.uses_hub else {}
+        if self._ranks > 1:
+            with socket.socket() as probe:  # we are on the job's first node, as rank 0 will be
+                probe.bind(("", 0))
+                values["MASTER_PORT"] = probe.getsockname()[1]
+            values["MASTER_ADDR"] = submitit.JobEnvironment().hostnames[0]
+            values |= {"WORLD_SIZE": self._ranks, "LOCAL_WORLD_SIZE": run.slurm.tasks_per_node}
+        return {name: str(value) for name, value in values.items()}
+
+    def _python(self) -> list[str]:
+        """The words that start Python where the conversion runs."""
+        item, box, root = self.item, self.item.run.container, self.save.root
+        words = []
+        if self._ranks > 1 or (box and box.runtime == "pyxis"):
+            words = ["srun", "--export=ALL", "--kill-on-bad-exit=1", f"--ntasks={self._ranks}"]
+            words.append(f"--cpus-per-task={item.run.slurm.cpus}")  # srun does not inherit this
+        if not box:
+            return [*words, sys.executable, "-P"]
+        read = [self._home, *(folder.resolve() for folder in item.variant.folders.values())]
+        written = [item.output.resolve().parent, *([_hub_home()] if item.variant.uses_hub else [])]
+        for folder in written:
+            folder.mkdir(parents=True, exist_ok=True)
+        beside = [path for path in root.resolve().iterdir() if path.is_symlink() and path.is_file()] if root else []
+        mounts = container.mounts([*([root.resolve()] if root else []), *read, *beside], read, written)
+        return [*words, *container.command(box, mounts, self._gpus()), "python", "-I"]
+
+    def _gpus(self) -> str | None:
+        if self.on_slurm:
+            return os.environ.get("SLURM_JOB_GPUS")
+        chosen = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+        return chosen if chosen and os.path.exists("/dev/nvidiactl") else None
