@@ -3,7 +3,6 @@
 Weights, biases, and the optimizer's masters and moments move together. All else comes back unchanged.
 """
 
-import copy
 import re
 from functools import reduce
 from operator import getitem
@@ -18,6 +17,7 @@ from ckptjobs.core.plan import File, Plan, alone
 from ckptjobs.formats import megatron_llm, runs, torch_file
 from ckptjobs.formats.agreement import brief
 from ckptjobs.formats.megatron_llm import Rank
+from ckptjobs.formats.torch_file import Saved
 from ckptjobs.layouts import qkv_optimizer, rotary
 from ckptjobs.layouts.qkv_optimizer import Keys, dotted
 
@@ -104,6 +104,13 @@ def _qkv_places(rank: Rank, heads: _Heads) -> list[tuple[Any, Keys]]:
     return places
 
 
+def _twin(tensor: Saved) -> Saved:
+    """The same tensor as another object. An entry that is tied to it keeps its order."""
+    twin = Saved(tensor.record, tensor.dtype, tensor.shape, tensor.strides, tensor.offset)
+    twin.parameter, twin.requires_grad = tensor.parameter, tensor.requires_grad
+    return twin
+
+
 def _permuted(rank: Rank, name: str, places: list[tuple[Any, Keys]], heads: _Heads, revert: bool) -> File:
     data: dict[Lazy, Lazy] = {}
     if places:
@@ -112,7 +119,7 @@ def _permuted(rank: Rank, name: str, places: list[tuple[Any, Keys]], heads: _Hea
         holder = reduce(getitem, keys[:-1], tree)
         if isinstance(holder, tuple):
             raise Refusal(rank.path, f"{dotted(keys)} lies in a tuple, where the trainer has a dict", _AS_SAVED)
-        holder[keys[-1]] = own = copy.copy(holder[keys[-1]])  # another entry may be the same tensor, and stay
+        holder[keys[-1]] = own = _twin(holder[keys[-1]])
         data[own] = own.take(order)
     return torch_file.file(name, rank.tree, protocol=rank.protocol, data=data)
 
