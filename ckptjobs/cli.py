@@ -53,21 +53,20 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parse(command: str, about: str | None, kind: "type[Options]", words: Sequence[str]) -> "Options":
-    from ckptjobs.core.options import Flags, JobOptions, Positional, flag
+    from ckptjobs.core.options import flag
 
     parser = _Parser(f"ckptjobs {command}", description=about, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name, field in sorted(kind.model_fields.items(), key=lambda item: item[0] in JobOptions.model_fields):
-        default = "" if field.is_required() or not field.default else f" Default: {field.default}."
-        settings: dict[str, Any] = {"help": f"{field.description}{default}".replace("%", "%%")}
-        if any(mark is Positional or isinstance(mark, Positional) for mark in field.metadata):
-            parser.add_argument(name, metavar=name.upper(), nargs=None if field.is_required() else "?", **settings)
-            continue
+    for name in kind.in_order():
+        field = kind.model_fields[name]
+        settings: dict[str, Any] = {"help": kind.meaning(name).replace("%", "%%")}
         if field.annotation is bool:
             settings["action"] = "store_true"
         elif get_origin(field.annotation) is tuple:
             settings["action"] = "append"
-        others = (text for mark in field.metadata if isinstance(mark, Flags) for text in mark.names)
-        parser.add_argument(flag(name), *others, dest=name, **settings)
+        if flags := kind.flags_of(name):
+            parser.add_argument(*flags, dest=name, **settings)
+        else:
+            parser.add_argument(name, metavar=name.upper(), nargs=None if field.is_required() else "?", **settings)
     known, rest = parser.parse_known_args(words)
     extra = kind.from_other_flags(rest) if rest else {}
     if extra is None:

@@ -67,13 +67,29 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
     @classmethod
+    def in_order(cls) -> list[str]:
+        """The fields as a reader wants them: the required ones, the command's own, then the inherited."""
+        own = cls.__annotations__
+        return sorted(cls.model_fields, key=lambda name: (not cls.model_fields[name].is_required(), name not in own))
+
+    @classmethod
+    def flags_of(cls, name: str) -> list[str]:
+        """Empty for a positional field."""
+        marks = cls.model_fields[name].metadata
+        others = (text for mark in marks if isinstance(mark, Flags) for text in mark.names)
+        return [] if Positional in marks else [flag(name), *others]
+
+    @classmethod
+    def meaning(cls, name: str) -> str:
+        field = cls.model_fields[name]
+        default = "" if field.is_required() or not field.default else f" Default: {field.default}."
+        return " ".join(f"{field.description}{default}".split())
+
+    @classmethod
     def spellings(cls) -> dict[str, str]:
         """Each key that names a field -> the field."""
-        found = {name: name for name in cls.model_fields}
-        for name, info in cls.model_fields.items():
-            others = (text for mark in info.metadata if isinstance(mark, Flags) for text in mark.names)
-            found |= {text[2:].replace("-", "_"): name for text in others if text.startswith("--")}
-        return found
+        others = ((text, name) for name in cls.model_fields for text in cls.flags_of(name)[1:] if text.startswith("--"))
+        return {name: name for name in cls.model_fields} | {text[2:].replace("-", "_"): name for text, name in others}
 
     @classmethod
     def of(cls, values: Mapping[str, object]) -> Self:
@@ -92,7 +108,7 @@ class Options(BaseModel):
             if not name:
                 raise Refusal("options", message, "See --help.") from None
             cause = "this option is required" if first["type"] == "missing" else f"{message}, not {first['input']!r}"
-            raise Refusal(flag(name), cause, f"It means: {cls.model_fields[name].description}") from None
+            raise Refusal(flag(name), cause, f"It means: {cls.meaning(name)}") from None
 
     @classmethod
     def from_other_flags(cls, words: list[str]) -> dict[str, object] | None:

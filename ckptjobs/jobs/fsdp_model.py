@@ -35,8 +35,9 @@ def find(saved: Mapping[str, Lazy], target: Target, prefix: str | None, where: P
                 return Found(match, tensors, on_disk=True)
         except Refusal:
             pass  # with transformers' names it may fit, and if not, the refusal below is the better informed
-    model = target.architecture
-    return Found(*under({*stored.shapes, *(model.in_memory | model.on_disk if model else ())}), on_disk=not model)
+    if (model := target.architecture) is None:
+        return Found(*under(set(stored.shapes)), on_disk=True)
+    return Found(*under({*model.in_memory, *(stored.shapes or model.on_disk)}), on_disk=False)
 
 
 def to_disk(found: Found, tensors: Mapping[str, Lazy], target: Target) -> dict[str, Lazy]:

@@ -86,6 +86,7 @@ _MOVES: dict[str, Callable[..., Lazy | list[Lazy]]] = {
     "index_select": lambda tensor, dim, index: tensor.take(index.numpy(), dim),
     "squeeze": _squeeze,
     "unsqueeze": Lazy.unsqueeze,
+    "new_zeros": lambda tensor, shape, **_: lazy.zeros(tensor.dtype, tuple(shape)),
     "cat": lazy.join,
     "stack": lazy.stack,
 }
