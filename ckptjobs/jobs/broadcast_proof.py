@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -71,7 +71,7 @@ def prove(team: Team, state: Mapping[str, torch.Tensor], saved: Mapping[str, Laz
 
     with Reader() as reader:
         for name in state:  # a step for each, so that no rank waits long enough to time out
-            team.each(lambda: team.rank or compare(name))  # noqa: B023
+            team.each(lambda: None if team.rank else compare(name))  # noqa: B023
     team.each(judge)
 
 

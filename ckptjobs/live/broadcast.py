@@ -5,7 +5,7 @@ from collections.abc import MutableMapping
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import StorageReader
+from torch.distributed.checkpoint.storage import StorageReader
 from xxhash import xxh3_128_digest
 
 from ckptjobs.core.errors import Refusal, log, some

@@ -80,7 +80,7 @@ def _distributed_parts(tensor: DTensor, name: str) -> list[Part]:
 def parts(tensor: torch.Tensor, name: str) -> list[Part]:
     """Views of what this rank holds. Call this under `no_grad`."""
     holder: Any = local_of(tensor)
-    if hasattr(holder, "local_shards") and holder is tensor:  # FSDP1's ShardedTensor
+    if hasattr(holder, "local_shards") and not isinstance(tensor, DTensor):  # FSDP1's ShardedTensor
         found = [Part(tuple(shard.metadata.shard_offsets), shard.tensor) for shard in holder.local_shards()]
     elif hasattr(holder, "local_shards"):  # a DTensor of several chunks
         found = list(map(Part, map(tuple, holder.local_offsets()), holder.local_shards()))

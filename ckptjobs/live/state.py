@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.live import shards
+from ckptjobs.live.schedule import Box
 from ckptjobs.live.shards import Part
 from ckptjobs.live.storage import dtype_name
 from ckptjobs.live.wishes import Answer, Holdings, Wish, Wishes
@@ -92,7 +93,8 @@ class State:
                     yield name, tensor, listed if listed in self._slots else None
 
     def wishes(self) -> tuple[Wishes, Holdings]:
-        wishes, holdings = [], {}
+        wishes = []
+        holdings: dict[Hashable, tuple[int, tuple[Box, ...]]] = {}
         for names in self._tensors.values():
             tensor = self._get(names[0])
             boxes = tuple((corner, tuple(local.shape)) for corner, local in shards.parts(tensor, names[0]))
@@ -106,7 +108,8 @@ class State:
     def prepare(self, answer: Answer, device: torch.device) -> dict[str, list[Part]]:
         """Where the tensors' values go. Those on the meta device get memory, which the model sees in `commit`."""
         self._values = {name: _unpickled(name, data) for name, data in answer.objects.items() if name in self._slots}
-        coming, parts = {entry.name for entry in answer.schedule.entries}, {}
+        coming = {entry.name for entry in answer.schedule.entries}
+        parts: dict[str, list[Part]] = {}
         for names in self._tensors.values():
             if coming.isdisjoint(names):
                 continue

@@ -7,10 +7,12 @@ from math import prod
 from pathlib import Path
 
 import torch
-from torch.distributed import checkpoint as torch_dcp
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import StorageReader
 
 from ckptjobs.core import dtypes, engine
 from ckptjobs.core.dtypes import Array, DType
@@ -62,18 +64,18 @@ class _Folder(Storage):
         require_unchanged(self._files)
 
 
-class _Catcher(torch_dcp.DefaultLoadPlanner):
+class _Catcher(DefaultLoadPlanner):
     """Takes what a reader delivers for one request. Values that are no tensors stay bytes."""
 
-    def __init__(self, metadata: torch_dcp.Metadata, name: str, into: torch.Tensor) -> None:
+    def __init__(self, metadata: Metadata, name: str, into: torch.Tensor) -> None:
         super().__init__()
         self.metadata, self.state_dict, self.is_coordinator = metadata, {name: into}, True
         self.into, self.raw = into, b""
 
-    def resolve_tensor(self, read_item: torch_dcp.ReadItem) -> torch.Tensor:
+    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
         return window(self.into, tuple(read_item.dest_offsets), tuple(read_item.lengths))
 
-    def load_bytes(self, read_item: torch_dcp.ReadItem, value: io.BytesIO) -> None:
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         self.raw = value.read()
 
 
@@ -90,7 +92,7 @@ class _Slab(Lazy):
 class _Foreign(Storage):
     threads = 1
 
-    def __init__(self, reader: torch_dcp.StorageReader) -> None:
+    def __init__(self, reader: StorageReader) -> None:
         self._reader, self._metadata = reader, reader.read_metadata()
         reader.set_up_storage_reader(self._metadata, True)
         entries = self._metadata.state_dict_metadata
@@ -109,9 +111,9 @@ class _Foreign(Storage):
         slabs = [(at, _Slab(self, name, dtype, at, size)) for at, size in regions(shape, _SLAB // dtype.size)]
         return assemble(dtype, shape, slabs, Path(self.where), name)
 
-    def _ask(self, name: str, items: list[torch_dcp.ReadItem], into: torch.Tensor) -> _Catcher:
+    def _ask(self, name: str, items: list[ReadItem], into: torch.Tensor) -> _Catcher:
         catcher = _Catcher(self._metadata, name, into)
-        [plan] = self._reader.prepare_global_plan([self._reader.prepare_local_plan(torch_dcp.LoadPlan(items))])
+        [plan] = self._reader.prepare_global_plan([self._reader.prepare_local_plan(LoadPlan(items))])
         try:
             self._reader.read_data(plan, catcher).wait()
         except Exception as error:
@@ -134,7 +136,7 @@ class _Foreign(Storage):
 
     def raw(self, name: str) -> bytes:
         index, zero = MetadataIndex(name), torch.Size([0])
-        item = torch_dcp.ReadItem(LoadItemType.BYTE_IO, index, zero, index, zero, zero)
+        item = ReadItem(LoadItemType.BYTE_IO, index, zero, index, zero, zero)
         return self._ask(name, [item], torch.empty(0)).raw
 
     def finish(self) -> None:
@@ -145,6 +147,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def open_storage(reader: torch_dcp.StorageReader) -> Storage:
+def open_storage(reader: StorageReader) -> Storage:
     """A subclass of `FileSystemReader` may read another format or another place, so it is asked like any other."""
-    return _Folder(Path(reader.path)) if type(reader) is torch_dcp.FileSystemReader else _Foreign(reader)
+    return _Folder(Path(reader.path)) if type(reader) is FileSystemReader else _Foreign(reader)
