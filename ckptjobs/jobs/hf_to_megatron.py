@@ -11,7 +11,7 @@ from ckptjobs.core.plan import Plan
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import hf, origins, runs
 from ckptjobs.formats.megatron import names, writer
-from ckptjobs.formats.megatron.checkpoint import Degrees, Format, Target
+from ckptjobs.formats.megatron.checkpoint import Format, Target
 from ckptjobs.jobs.hf_target import is_derived
 from ckptjobs.jobs.megatron_output import MegatronOutputOptions
 from ckptjobs.layouts import fp8
@@ -90,10 +90,10 @@ def plan(options: Options) -> Plan:
     if scaling_of(config) not in ("default", "llama3", "linear", "yarn"):
         log.warning("the printed flags leave out the config's %s rotary scaling", scaling_of(config))
 
-    tp, engine = options.target_tp or 1, options.transformer_impl != "local"
+    engine = options.transformer_impl != "local"
     has_tower = any(name.startswith(names.TOWERS) for name in tensors)
     spelling = names.Spelling(engine, grouped=engine, prefix=names.LANGUAGE_MODEL * has_tower)
-    target = Target(options.format, Degrees(tp, options.target_pp or 1, options.target_ep or 1, tp), spelling)
+    target = Target(options.format, options.degrees(tensors), spelling)
     written = writer.write(tensors, _ALWAYS_SAVED | args, target, options.input_dir)
     advice = options.advice("Train it with these flags:", args | written.layout)
     return Plan(source, written.units, writer.FILES, details={"dropped": dropped} if dropped else {}, advice=advice)

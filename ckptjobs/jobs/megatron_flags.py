@@ -11,7 +11,7 @@ from ckptjobs.core.options import flag
 from ckptjobs.layouts.megatron_checks import CHECKED
 
 # Flags of Megatron and slime that are nearly ours, or nearly one that we check, and yet no misspelling.
-_LOOKALIKES = {"vocab_file"}
+_LOOKALIKES = {"vocab_file", "pad_vocab_size", "num_workers", "ref_ckpt_step", "grpo_iterations", "opd_type"}
 _NEGATED = {"add_bias_linear": "--disable-bias-linear"}
 _NUMBER = re.compile(r"-?[0-9.]{1,30}(e[-+]?[0-9]{1,3})?", re.IGNORECASE)
 
@@ -68,8 +68,10 @@ def command_line(args: Mapping[str, Any]) -> str:
             words = [flag(name)]
         elif isinstance(value, list) and isinstance(value[0], str):
             words = [flag(name), *value]
-        else:
+        elif isinstance(value, list | tuple):
             words = [flag(name), str(value).replace(" ", "").strip("()")]
+        else:
+            words = [flag(name), str(value)]
         if len(lines[-1]) + len(text := shlex.join(words)) > 100:
             lines.append(" ")
         lines[-1] += " " + text

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core.errors import Refusal, log
+from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.formats import megatron
 from ckptjobs.formats.megatron import is_megatron, names
@@ -109,11 +109,15 @@ def convert(
     if not vocab_size and (trained := count_in(checkpoint.args, "vocab_size", checkpoint.folder) or 0) > words:
         log.warning("keeping %s's %d words, of %d in args; --vocab-size would keep more", origin, words, trained)
     mtp_layers = names.layer_count(weights, "mtp") if family.mtp else 0
-    require_shapes(weights, model_shapes(family, config, expected, min(mtp_layers, config.layers)), where, config)
+    shapes = model_shapes(family, config, expected, min(mtp_layers, config.layers))
+    require_shapes(weights, shapes, where, config)
 
     extra = {name: weights.pop(name) for name in list(weights) if name.startswith("mtp.")}
     (main, left), (mtp, left_of_mtp) = (family.to_hf(part, config, where, on_disk) for part in (weights, extra))
     refuse_strangers(left | left_of_mtp, family, where)
+    lacking = [name for name in shapes if name.startswith("mtp.") and name not in extra]
+    if lacking and not any(name in on_disk for name in mtp):  # else the origin's names will show what is missing
+        raise Refusal(where, f"its MTP layers lack {some(lacking)}", "To leave the layers out, add --drop 'mtp.*'.")
     embedding = main.get(f"{family.root}embed_tokens.weight")
     for name, source in family.copies(config, mtp_layers).items():
         if name in on_disk and (tensor := main.get(source, embedding)):

@@ -10,7 +10,7 @@ from ckptjobs.core.plan import Plan
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.formats import megatron, runs
 from ckptjobs.formats.megatron import names, writer
-from ckptjobs.formats.megatron.checkpoint import Checkpoint, Degrees, Format, Target, count_in
+from ckptjobs.formats.megatron.checkpoint import Checkpoint, Format, Target, count_in
 from ckptjobs.jobs.megatron_output import MegatronOutputOptions
 
 _KEPT = ("checkpoint_version", "iteration", "num_floating_point_operations_so_far")
@@ -54,9 +54,7 @@ def plan(options: Options) -> Plan:
     tensors = checkpoint.weights()
     _require_whole(tensors, checkpoint)
 
-    old = checkpoint.degrees or Degrees()
-    tp = options.target_tp or old.tp
-    degrees = Degrees(tp, options.target_pp or old.pp, options.target_ep or old.ep, tp)
+    degrees = options.degrees(tensors, checkpoint.degrees)
     spelling = checkpoint.spelling()
     if options.transformer_impl and spelling.engine != (engine := options.transformer_impl != "local"):
         spelling = replace(spelling, engine=engine, grouped=engine)

@@ -10,6 +10,8 @@ Args = dict[str, Any]
 
 def model_args(family: Family, config: Config) -> Args:
     """Under the names of Megatron's command line."""
+    if (activation := config.get("hidden_act")) not in (None, "silu", "swish"):
+        raise config.refuse(f"hidden_act is {activation!s:.50}, but this family's Megatron layout is for silu")
     args: Args = {
         "num_layers": config.layers,
         "hidden_size": config.hidden,

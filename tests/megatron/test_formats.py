@@ -102,7 +102,9 @@ def test_all_formats_and_degrees_read_as_the_same_named_tensors(trained, tmp_pat
     assert not megatron_model.is_megatron(runs.choose(trained("moe").origin))
     described = {"format": "legacy", "tp": 2, "pp": 2, "ep": 3, "family": "qwen3_moe", "optimizer_bytes": 0}
     assert megatron_model.describe(saves[1]) == described
-    assert megatron_model.describe(saves[2])["optimizer_bytes"] > 4 * sum(map(torch.numel, trained("moe").model.parameters()))
+    assert megatron_model.describe(saves[2])["optimizer_bytes"] > 4 * sum(
+        map(torch.numel, trained("moe").model.parameters())
+    )
 
 
 def test_a_plain_copy_imports_neither_torch_nor_transformers(trained, run, tmp_path):

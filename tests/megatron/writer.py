@@ -62,7 +62,10 @@ def _whole(model, rows):
     def padded(tensor):
         return torch.cat([tensor, torch.full((rows - len(tensor), tensor.shape[1]), 7, dtype=tensor.dtype)])
 
-    ends = {EMBEDDING: padded(hf["model.embed_tokens.weight"]), "decoder.final_layernorm.weight": hf["model.norm.weight"]}
+    ends = {
+        EMBEDDING: padded(hf["model.embed_tokens.weight"]),
+        "decoder.final_layernorm.weight": hf["model.norm.weight"],
+    }
     if not config.tie_word_embeddings:
         ends[OUTPUT] = padded(hf["lm_head.weight"])
     layers = (under(f"model.layers.{n}.", hf) for n in range(config.num_hidden_layers))
@@ -80,7 +83,9 @@ def _of_rank(name, tensor, rank, ranks):
 def _with_experts(layer, style):
     """`layer` has `weight7`. The other styles are a list of modules, one stacked tensor, and the old GroupedMLP."""
     if style == "sequential":
-        return {re.sub(r"experts\.(.*weight)(\d+)", r"experts.local_experts.\2.\1", name): t for name, t in layer.items()}
+        return {
+            re.sub(r"experts\.(.*weight)(\d+)", r"experts.local_experts.\2.\1", name): t for name, t in layer.items()
+        }
     if style == "grouped" or "mlp.router.weight" not in layer:
         return layer
     result = {name: tensor for name, tensor in layer.items() if ".experts." not in name}

@@ -13,7 +13,7 @@ from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import pickles
-from ckptjobs.formats.megatron.names import EMBEDDING, OUTPUT, Spelling
+from ckptjobs.formats.megatron.names import EMBEDDING, EXPERTS, OUTPUT, Spelling
 
 Format = Literal["torch_dist", "legacy"]
 Skip = Callable[[str], bool]
@@ -33,6 +33,10 @@ class Degrees:
     ep: int = 1
     etp: int = 1
     """The tensor parallelism of routed experts."""
+
+    def of(self, name: str) -> int:
+        """The tensor parallelism that cuts this tensor."""
+        return self.etp if EXPERTS in name else self.tp
 
     def __str__(self) -> str:
         experts = f", EP {self.ep}, expert TP {self.etp}" if (self.ep, self.etp) != (1, self.tp) else ""

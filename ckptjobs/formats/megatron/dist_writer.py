@@ -29,7 +29,7 @@ def files(
     boxes: dict[str, list[tuple[Shape, Shape]]] = {}
     spelt: dict[str, Lazy] = {}
     for name, tensor in tensors.items():
-        chunks = list(_chunks(name, tensors, target.degrees.tp))
+        chunks = list(_chunks(name, tensors, target.degrees.of(name)))
         for alias in dict.fromkeys((names.engine_name(name, tensors), names.local_dist_name(name, tensors))):
             spelt[alias] = tensor
             key, axes = place(alias)

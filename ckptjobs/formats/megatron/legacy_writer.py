@@ -1,6 +1,7 @@
 """Laying out the legacy format: a file for each rank."""
 
 from collections.abc import Iterator, Mapping
+from math import lcm
 from typing import Any
 
 from ckptjobs.core.lazy import Lazy
@@ -19,14 +20,15 @@ def units(
     for stage, layers in enumerate(stages):
         held = dict(_of_stage(tensors, layers, stage == 0, stage == degrees.pp - 1))
         cut = {name: cuts.cut_of(name, held, spelling.engine) or cuts.WHOLE for name in held}
-        parts = {name: cut[name].split(tensor, degrees.tp) for name, tensor in held.items()}
-        for ep in range(degrees.ep):
-            files = []
-            for tp in range(degrees.tp):
-                model = _rank_model({name: ranks[tp] for name, ranks in parts.items()}, ep, target)
-                path = f"{folder}{legacy.rank_folder(degrees, stage, ep * degrees.tp + tp)}/{legacy.RANK_FILE}"
-                files.append(torch_file.file(path, {**common, "model": model}))
-            result += together(files)
+        parts = {name: cut[name].split(tensor, degrees.of(name)) for name, tensor in held.items()}
+        files = []
+        for rank in range(lcm(degrees.tp, degrees.ep * degrees.etp)):
+            mine = {name: ranks[rank % len(ranks)] for name, ranks in parts.items()}
+            model = _rank_model(mine, rank // degrees.etp % degrees.ep, target)
+            path = f"{folder}{legacy.rank_folder(degrees, stage, rank)}/{legacy.RANK_FILE}"
+            files.append(torch_file.file(path, {**common, "model": model}))
+        for first in range(0, len(files), degrees.tp):
+            result += together(files[first : first + degrees.tp])
     return result
 
 

@@ -120,7 +120,7 @@ def engine_name(name: str, names: Collection[str]) -> str:
 def local_dist_name(name: str, names: Collection[str]) -> str:
     """In torch_dist, local layers move their two main norms whatever follows, and with latent attention none."""
     norm = _NORM.fullmatch(name)
-    if norm and "." not in norm[2] and f"{norm[1]}self_attention.linear_qkv.weight" in names:
+    if norm and "." not in norm[2] and f"{norm[1]}self_attention.linear_kv_up_proj.weight" not in names:
         return f"{norm[1]}{_NORM_HOSTS[norm[2]]}.layer_norm_{norm[3]}"
     return name
 
@@ -133,11 +133,11 @@ def stateful_modules(names: Iterable[str], engine: bool) -> list[str]:
         if not kind.startswith("weight") or name.startswith(TOWERS) or ".linear_attn." in name:
             continue
         last = module.rpartition(".")[2]
-        if last.startswith("linear_") or last in ("eh_proj", "wq_b", "wk", "weights_proj"):
+        if last.startswith("linear_") or last == "eh_proj":
             found[module] = None
         if engine and last == "linear_proj":
             found[module.removesuffix(last) + "core_attention"] = None
-        if engine and last.endswith("norm"):
+        if engine and (last.endswith("norm") or last in ("wq_b", "wk", "weights_proj")):
             found[module] = None
     return list(found)
 

@@ -44,6 +44,9 @@ class Written:
 def write(tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, where: Path) -> Written:
     """`tensors` have canonical names. `args` are the model's, and are saved if they have all that Megatron checks."""
     degrees = target.degrees
+    if degrees.tp * degrees.pp * degrees.ep > limits.RANKS:
+        fix = "Lower --target-tp, --target-pp or --target-ep."
+        raise Refusal(where, f"{degrees} is past the limit of {limits.RANKS} ranks", fix)
     padded = _padded(tensors, (count_in(args, "make_vocab_size_divisible_by", where) or 128) * degrees.tp, where)
     _require_divisible(padded, args, target, where)
     stages = _stages(names.layer_count(padded), degrees.pp)
@@ -74,7 +77,7 @@ def _padded(tensors: Mapping[str, Lazy], multiple: int, where: Path) -> dict[str
     result = dict(tensors)
     for name in tensors.keys() & {EMBEDDING, OUTPUT}:
         tensor = tensors[name]
-        if tensor.ndim != 2 or tensor.shape != tensors[EMBEDDING].shape or multiple > 1 << 20:
+        if tensor.ndim != 2 or tensor.shape != tensors[EMBEDDING].shape or multiple > 1 << 24:
             cause = f"{name} is {tensor}, which is no vocabulary that can be padded to a multiple of {multiple} rows"
             raise Refusal(where, cause, "Only language models convert.")
         if extra := -tensor.shape[0] % multiple:
@@ -88,8 +91,6 @@ def _require_divisible(tensors: Mapping[str, Lazy], args: Mapping[str, Any], tar
     def refuse(cause: str, flag: str) -> Refusal:
         return Refusal(where, cause, f"Choose another --target-{flag}.")
 
-    if tp * pp * ep > limits.RANKS:
-        raise refuse(f"{target.degrees} is past the limit of {limits.RANKS} ranks", "tp")
     if (heads := count_in(args, "num_attention_heads", where) or tp) % tp:
         raise refuse(f"its {heads} attention heads do not divide by TP {tp}", "tp")
     groups = count_in(args, "num_query_groups", where) if args.get("group_query_attention") else None
@@ -106,10 +107,9 @@ def _require_divisible(tensors: Mapping[str, Lazy], args: Mapping[str, Any], tar
     if unknown := [name for name, cut in known.items() if cut is None]:
         cause = f"we do not know how Megatron cuts these tensors: {some(unknown)}"
         raise Refusal(where, cause, "Let Megatron itself load and save this model.")
-    if uneven := [
-        f"{name} {tensors[name]}" for name, cut in known.items() if cut and not cut.divides(tensors[name], tp)
-    ]:
-        raise refuse(f"these tensors do not divide by TP {tp}: {some(uneven)}", "tp")
+    uneven = (name for name, cut in known.items() if cut and not cut.divides(tensors[name], target.degrees.of(name)))
+    if listed := some(f"{name} ({tensors[name]})" for name in uneven):
+        raise refuse(f"these tensors do not divide by TP {tp}: {listed}", "tp")
 
 
 def _stages(layers: int, pp: int) -> list[range]:

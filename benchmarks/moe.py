@@ -1,0 +1,66 @@
+"""A mixture of experts in many small chunks: the three Megatron jobs beside `cp`, and how planning time grows.
+
+    python -m benchmarks.moe [FOLDER]
+
+The model is a Qwen3-MoE of 48 layers and 128 experts: 4 GB in some 19,000 tensors. It needs 13 GB of disk.
+"""
+
+import resource
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import meter, synthetic_megatron
+
+CKPTJOBS = [sys.executable, "-m", "ckptjobs"]
+TO_HF = [*CKPTJOBS, "megatron-to-hf", "--load", "in", "--hf-checkpoint", "origin", "--output-dir", "out"]
+
+
+def qwen3_moe(layers: int, hidden: int, width: int) -> dict[str, object]:
+    return {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "dtype": "bfloat16",
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": 4 * hidden,
+        "moe_intermediate_size": width,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": hidden // 8,
+        "vocab_size": 32000,
+    }
+
+
+def copying(root: Path) -> None:
+    synthetic_megatron.write(qwen3_moe(48, 512, 208), root, sparse=False)
+    meter.race("megatron-to-hf, 48 x 128 experts", TO_HF, root)
+    model = (root / "out").rename(root / "model")
+    folders = ["--input-dir", "in", "--output-dir", "out"]
+    legacy = ["--format", "legacy", "--target-tp", "2", "--target-ep", "4"]
+    meter.race("megatron-reshard to legacy TP 2, EP 4", [*CKPTJOBS, "megatron-reshard", *folders, *legacy], root)
+    shutil.rmtree(root / "in")
+    model.rename(root / "in")
+    meter.race("hf-to-megatron to torch_dist", [*CKPTJOBS, "hf-to-megatron", *folders], root)
+
+
+def cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def planning(root: Path, layers: int) -> None:
+    chunks = synthetic_megatron.write(qwen3_moe(layers, 64, 16), root, sparse=True)
+    before = cpu_seconds()
+    seconds, mib = meter.timed([*TO_HF, "--dry-run"], root)
+    each = (cpu_seconds() - before) / chunks * 1e6
+    print(f"planning {chunks:7} chunks {seconds:8.2f} s   {each:4.0f} µs of CPU a chunk   {mib:5.0f} MiB")
+
+
+if __name__ == "__main__":
+    for step in (lambda root: planning(root, 51), lambda root: planning(root, 510), copying):
+        with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as folder:
+            step(Path(folder))

@@ -1,0 +1,53 @@
+"""Large torch_dist checkpoints for timing, laid out by our own writer. The tests, not these, prove the layouts."""
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+from ckptjobs.core.dtypes import BFLOAT16
+from ckptjobs.core.lazy import Lazy, zeros
+from ckptjobs.core.plan import File, Trailer, json_file
+from ckptjobs.formats import dcp, hf
+from ckptjobs.formats.megatron import writer
+from ckptjobs.formats.megatron.checkpoint import Degrees, Target
+from ckptjobs.formats.megatron.names import Spelling
+from ckptjobs.layouts.families import family_of
+from ckptjobs.layouts.megatron_args import model_args
+from ckptjobs.layouts.megatron_shapes import model_shapes
+
+_noise = cache(os.urandom)  # copies of one tensor must agree
+
+
+def _save(files: Iterable[File], folder: Path, sparse: bool) -> None:
+    """Tensors become random bytes with true checksums, or else holes with none."""
+    for file in files:
+        (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+        with open(folder / file.name, "wb") as out:
+            sums = []
+            for part in file.parts:
+                if not isinstance(part, Lazy):
+                    out.write(part.render(sums) if isinstance(part, Trailer) else part)
+                elif sparse:
+                    out.seek(part.nbytes, os.SEEK_CUR)
+                    sums.append(0)
+                else:
+                    out.write(data := _noise(part.nbytes))
+                    sums.append(crc32(data))
+            out.truncate()
+
+
+def write(hf_config: Mapping[str, Any], root: Path, *, sparse: bool, tp: int = 1) -> int:
+    """Make the checkpoint `root/in` and its origin `root/origin`, and give the number of chunks."""
+    family, config = family_of(hf_config, "the benchmark")
+    args = model_args(family, config)
+    shapes = model_shapes(family, config, args, config.count("num_nextn_predict_layers", default=0))
+    tensors = {name: zeros(BFLOAT16, shape) for name, shape in shapes.items()}
+    written = writer.write(tensors, args, Target("torch_dist", Degrees(tp=tp, etp=tp), Spelling()), root)
+    _save((file for unit in written.units for file in unit), root / "in", sparse)
+    origin = hf.weight_shards(family.to_hf(tensors, config, "the benchmark")[0], 5 * 10**9)
+    _save([*origin, json_file(hf.CONFIG, hf_config)], root / "origin", sparse=True)
+    stored = dcp.Checkpoint(root / "in" / "release")
+    return sum(len(stored.boxes(name)) for name in stored)
