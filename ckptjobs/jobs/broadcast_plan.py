@@ -15,6 +15,7 @@ from ckptjobs.jobs.hf_target import is_derived
 from ckptjobs.layouts import wrappers
 
 _RIGHT_ORIGIN = "Name the origin that this model was trained from."
+_DETOUR = "go through fsdp-to-hf and hf-to-dcp first"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def _require_fit(found: Mapping[str, Lazy], model: Architecture, where: Path) ->
     }
     if any(faults.values()):
         cause = "; ".join(f"{fault} {some(names, 3)}" for fault, names in faults.items() if names)
-        fix = f"{_RIGHT_ORIGIN} If the trainer has names of its own, go through fsdp-to-hf and hf-to-dcp first."
+        fix = f"{_RIGHT_ORIGIN} If the trainer has names of its own, {_DETOUR}."
         raise Refusal(where, cause, fix)
     if unlike := [name for name, tensor in found.items() if not same_bits(tensor, kept[tied.get(name, name)])]:
         cause = f"the origin ties {some(unlike)} to another tensor, but their values differ"
@@ -72,6 +73,8 @@ def _require_fit(found: Mapping[str, Lazy], model: Architecture, where: Path) ->
 def prepare(options: Options, ranks: int) -> Prepared:
     save = runs.choose(options.input_dir, options.iteration)
     source, where = save.source(), save.folder
+    if save.finished and not dcp.index_files(where):
+        raise Refusal(where, f"it has no {dcp.INDEX}, so it is no DCP checkpoint", f"To load it, {_DETOUR}.")
     saved = dcp.Checkpoint(where)
     origin = origins.open_model(options.origin_hf_dir)
     model = Architecture(origin, options.trust_remote_code)
