@@ -98,4 +98,6 @@ def identity(tensor: torch.Tensor) -> Hashable:
     local = local_of(tensor)
     if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided:
         return id(tensor)
+    if not local.numel() and not local.is_meta:  # empty shards of different tensors may be one view of a flat buffer
+        return id(tensor)
     return local.untyped_storage(), local.storage_offset(), local.stride(), local.shape, tensor.shape, tensor.dtype

@@ -119,16 +119,19 @@ def answer(
         raise Refusal(storage.where, f"it does not fit the state to be loaded: {some(misfits)}", _SAME_MODEL)
 
     loaded, missing, objects = set[str](), set[str](), set[str]()
-    for wishes in teams:
+    unheld = set[str]()  # a rank whose shard is empty cannot see a tie, so the other ranks decide
+    for wishes, ranks in teams.items():
         missing.update(wishes.hollow)
         for wish in wishes.tensors:
             objects.update(filter(storage.objects.__contains__, wish.names))
             found = any(name in tensors or name in objects for name in wish.names)
-            (loaded if found else missing).update(wish.names)
+            held = any(holdings[rank][wish.holding] for rank in ranks)
+            (loaded if found else missing if held else unheld).update(wish.names)
         for name in wishes.objects:
             saved = _saved_object(name, storage)
             (loaded if saved else missing).add(name)
             objects.update([saved] if saved else [])
+    missing |= unheld - loaded
     unused = {*storage.tensors, *storage.objects} - loaded - objects
     result = Loaded(*(sorted(names, key=natural) for names in (loaded - missing, missing, unused)))
     schedule = _schedule(teams, holdings, tensors, storage.where)

@@ -32,6 +32,11 @@ def resume_in_each_layout(folder, want):
         assert_same_trees({key: whole(part.state_dict()) for key, part in state.items()}, want, layout)
         assert (result.missing, result.unused) == ([], ["step"])
 
+    model = spread(Net(seed=2).to("meta"), "fsdp")
+    state = {"model": ModelState(model), "optimizer": OptimizerState(model, seed=2)}
+    load(state, from_rank0(folder))
+    assert_same_trees({key: whole(part.state_dict()) for key, part in state.items()}, want, "meta")
+
 
 def test_a_model_and_its_optimizer_come_back_in_every_layout(tmp_path):
     model = Net(seed=1)
@@ -74,6 +79,17 @@ def place_in_every_way(folder):
     load(state, from_rank0(folder))
     assert_same_bits(state["uneven"].local_tensor(), wholes["uneven"].chunk(4, 1)[dist.get_rank()])
 
+    # Shards in a flat buffer: where they are empty, two tensors look like one. A real tie is still seen.
+    rows = int(dist.get_rank() == 0)
+    views = torch.zeros(2, 3, 2)[:rows], torch.zeros(2, 3, 2)[:rows]
+    views = views if rows else (views[0], views[0])
+    state = {
+        name: DTensor.from_local(view, line, [Shard(0)], shape=SHAPES["thin"], stride=(6, 2, 1))
+        for name, view in zip(["thin", "other thin"], views, strict=True)
+    }
+    load(state | {"tied to thin": state["thin"].detach()}, from_rank0(folder), strict=True)
+    assert_same_bits(state["other thin"].full_tensor(), -wholes["thin"])
+
     # Pipeline stages: ranks want different keys, in dtypes of their own, and rank 0 wants nothing.
     names, dtype = (
         [[], ["thin"], ["large"], ["large", "uneven"]][dist.get_rank()],
@@ -85,7 +101,7 @@ def place_in_every_way(folder):
 
 
 def test_each_rank_gets_its_part_on_any_mesh_and_placement(tmp_path):
-    save_dcp({name: noise(*shape) for name, shape in SHAPES.items()}, tmp_path)
+    save_dcp({name: noise(*shape) for name, shape in SHAPES.items()} | {"other thin": -noise(1, 3, 2)}, tmp_path)
     on_ranks(4, place_in_every_way, tmp_path)
 
 
