@@ -68,9 +68,9 @@ class Options(BaseModel):
 
     @classmethod
     def in_order(cls) -> list[str]:
-        """The fields as a reader wants them: the required ones, the command's own, then the inherited."""
-        own = cls.__annotations__
-        return sorted(cls.model_fields, key=lambda name: (not cls.model_fields[name].is_required(), name not in own))
+        """The fields as a reader wants them: the required ones first, and those of every job last."""
+        fields = cls.model_fields
+        return sorted(fields, key=lambda name: (not fields[name].is_required(), name in JobOptions.model_fields))
 
     @classmethod
     def flags_of(cls, name: str) -> list[str]:

@@ -19,7 +19,7 @@ class Traced(torch.Tensor):
 
     def __new__(cls, source: Lazy) -> "Traced":
         dtype = getattr(torch, source.dtype.name)
-        self: Traced = torch.Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device="cpu")
+        self: Traced = torch.Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=torch.device("cpu"))
         self.source = source
         return self
 
