@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptjobs.core import receipt
-from ckptjobs.core.errors import Refusal, natural, some
+from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File, json_file
 from ckptjobs.core.sources import RESTORE, named_by, read_json
@@ -25,7 +25,8 @@ WEIGHT_SUFFIXES = (
     *("safetensors", "bin", "pt", "pth", "ckpt", "h5", "msgpack", "ot", "onnx", "onnx_data"),
     *("gguf", "ggml", "tflite", "mlmodel", "nemo", "distcp", "pdparams"),
 )
-WEIGHT_FILE = re.compile(rf".*\.({'|'.join(WEIGHT_SUFFIXES)})(\.index(\.\w+)?\.json)?")
+_NO_WEIGHTS = r"(?!(training_args|spk_dict|tokenizer|vocab)\.)"  # these end as weights do
+WEIGHT_FILE = re.compile(rf"{_NO_WEIGHTS}.*\.({'|'.join(WEIGHT_SUFFIXES)})(\.index(\.\w+)?\.json)?")
 FILES = (
     r"((pytorch_|adapter_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
     r"|([\w.-]*(config|tokenizer|vocab|tokens|chat_template)[\w.-]*)\.(json|txt|model|jinja)|merges\.txt|[\w.-]+\.tiktoken"
@@ -59,10 +60,18 @@ class Model:
         """The weights under their names on disk. Empty if the folder has none."""
         return read_weights(self.folder)
 
-    @property
+    @cached_property
     def headers(self) -> Mapping[str, Lazy]:
-        """`tensors`, for their dtypes and shapes alone. Weights that were never fetched count as absent."""
-        return {} if unfetched(self.folder) else self.tensors
+        """`tensors`, for their dtypes and shapes alone. Weights that were never fetched, or are damaged, give none."""
+        try:
+            return {} if unfetched(self.folder) else self.tensors
+        except Refusal as refusal:
+            log.warning("%s: %s; going by %s alone", refusal.where, refusal.cause, CONFIG)
+            return {}
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.config.get("quantization_config"))
 
     def require_tensors(self, why: str) -> dict[str, Lazy]:
         if not self.tensors:
@@ -78,8 +87,8 @@ class Model:
 def _side_names(folder: Path, prefix: str, above: set[Path]) -> Iterator[str]:
     names = os.listdir(folder)
     weights = [name for name in names if WEIGHT_FILE.fullmatch(name)]
-    if prefix and (_CHECKPOINT_MARKS.intersection(names) or (weights and CONFIG in names and "_" not in prefix[:3])):
-        return  # `2_Dense` and its like are parts of a sentence-transformers model, not checkpoints
+    if prefix and (_CHECKPOINT_MARKS.intersection(names) or (weights and CONFIG in names)):
+        return
     for name in set(names).difference(weights, _NEVER_COPIED):
         path = folder / name
         if path.is_file():

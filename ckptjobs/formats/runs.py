@@ -20,7 +20,9 @@ SAT_TRACKER = "latest"
 _ITERATION_FOLDER = re.compile(r"(?:iter_|step[-_]|global_step_?|checkpoint[-_])?([0-9]{1,18})|release")
 _MODEL_FOLDERS = ("model", "actor", "pytorch_model_fsdp_0")  # slime, verl, accelerate
 _DCP_INDEX = re.compile(r"(__[0-9]+)?\.metadata")
-_RANK_OR_SHARD = re.compile(r"mp_rank_[0-9_]+(model_states\.pt)?|model_world_size_.*\.pt|.*\.safetensors|.*\.bin")
+_RANK_OR_SHARD = re.compile(
+    r"mp_rank_[0-9_]+(model_states\.pt)?|model_world_size_.*\.pt|.*\.safetensors|pytorch_model.*\.bin"
+)
 _VERL_RANK = re.compile(r"model_world_size_([0-9]+)_rank_[0-9]+\.pt")
 
 
@@ -162,13 +164,15 @@ def choose(path: Path, iteration: Iteration | None = None, *, tracker: str | Non
             path, "this is a file" if path.exists() else "there is no such folder", "Name the checkpoint's folder."
         )
     direct, folders = at(path), _iteration_folders(path)
-    if (direct.finished and not folders.keys() & {iteration}) or not (folders or (path / TRACKER).exists()):
-        if iteration is not None and direct.iteration not in (None, iteration):
-            fix = "Name the run's folder, or leave out --iteration."
-            raise Refusal(path, f"this is iteration {direct.iteration}, not {iteration}", fix)
-        if iteration is not None and direct.iteration is None:
-            fix = "Name the run's folder, or leave out --iteration."
-            raise Refusal(path, f"this folder has no iterations to choose {iteration} from", fix)
+    is_run = (path / TRACKER).exists() or (folders and (iteration in folders or (path / SAT_TRACKER).exists()))
+    if (direct.finished and not (is_run and folders)) or not (is_run or folders):
+        if iteration not in (None, direct.iteration):
+            cause = (
+                f"this is iteration {direct.iteration}" if direct.iteration is not None else "this is no run's folder"
+            )
+            raise Refusal(
+                path, f"{cause}, so it has no iteration {iteration}", "Name the run, or leave out --iteration."
+            )
         return direct
     there = f"The iterations here are {some(sorted(folders, key=order, reverse=True)) or 'none'}."
     wanted = tracked(path) if iteration is None else iteration

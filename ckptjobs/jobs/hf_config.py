@@ -56,17 +56,22 @@ def set_vocab_size(config: dict[str, Any], size: int) -> None:
 
 def remove_quantization(config: dict[str, Any]) -> None:
     for section in list(_sections(config)):
-        section.pop("quantization_config", None)
+        if section.get("quantization_config"):
+            del section["quantization_config"]
 
 
 def correct_mtp(config: dict[str, Any], kept: Iterable[str], dropped: Iterable[str]) -> None:
     """Say that there are no multi-token-prediction layers, if all of them were dropped."""
     layers = text_section(config).get("num_hidden_layers")
+    stated = [(section, key) for section in _sections(config) for key in _MTP_KEYS if section.get(key)]
 
     def is_mtp(name: str) -> bool:
         number = re.match(r"(?:model\.)?(?:language_model\.)?(?:model\.)?layers\.([0-9]{1,9})\.", name)
         return bool(re.search(r"(^|\.)mtp", name) or (number and isinstance(layers, int) and int(number[1]) >= layers))
 
-    if any(map(is_mtp, dropped)) and not any(map(is_mtp, kept)):
-        for section in _sections(config):
-            section.update({key: none for key, none in _MTP_KEYS.items() if key in section})
+    if stated and not any(map(is_mtp, kept)):
+        if any(map(is_mtp, dropped)):
+            for section, key in stated:
+                section[key] = _MTP_KEYS[key]
+        else:
+            log.warning("the config has %s, but neither the checkpoint nor the origin holds such layers", stated[0][1])

@@ -210,7 +210,7 @@ def fit(
         _require_places({name: taken[name] for name in to_fill}, expected.shapes, target, Path(origin.name))
         result |= taken
 
-    stated = hf_config.stated_dtype(origin.config)
+    stated = hf_config.stated_dtype(origin.config) or next(iter(hf_config.held_dtypes(origin.headers)), None)
     result = with_dtype(result, origin, options.dtype)
     if not options.dtype and hf_config.held_dtypes(result)[:1] == [dtypes.FLOAT32] and stated and stated.size < 4:
         log.info(
@@ -238,7 +238,7 @@ def fit(
 def require_same(fitted: Fitted, origin: hf.Model) -> None:
     """Raise `Difference` unless each tensor has the values of the origin's."""
     stored = origin.require_tensors("--check-same needs them")
-    if "quantization_config" not in fitted.config:
+    if not fitted.config.get("quantization_config"):
         stored = fp8.dequantized(stored, origin.config, origin.name)
     lines = []
     with Reader() as reader:

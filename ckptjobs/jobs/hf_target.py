@@ -48,8 +48,7 @@ class Target:
     @cached_property
     def packed(self) -> set[str]:
         """The origin's tensors that exist only because it is quantised."""
-        quantised = "quantization_config" in self.origin.config
-        return {name for name in self.origin.headers if quantised and _PACKED.search(name)}
+        return {name for name in self.origin.headers if self.origin.quantized and _PACKED.search(name)}
 
     def by_headers(self, with_packed: bool) -> Expected:
         left_out = set() if with_packed else self.packed

@@ -70,7 +70,7 @@ def plan(options: Options) -> Plan:
     model = origins.open_model(options.input_dir)
     source = runs.Save(model.folder).source()
     stored = fp8.dequantized(model.require_tensors("there is nothing to convert"), model.config, model.name)
-    if "quantization_config" in model.config and fp8.block_of(model.config, model.name) is None:
+    if model.quantized and fp8.block_of(model.config, model.name) is None:
         raise Refusal(model.name, "it is quantised, and not as block FP8", "Use the model's unquantised weights.")
     tensors = _plainly_whole(model, stored) or _in_memory(model, stored, options.trust_remote_code)
     outer = tuple(filter(None, options.prefix.split(".")))

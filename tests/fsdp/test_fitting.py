@@ -223,7 +223,7 @@ def test_dropping_the_mtp_layer_corrects_the_config(tmp_path, with_mtp):
 
 def test_side_files_are_copied_but_no_weights_and_no_other_checkpoint(tmp_path):
     model, want = saved_pair(tmp_path)
-    kept = ["tokenizer.model", "original/params.json", "1_Pooling/config.json", "templates/é.jinja"]
+    kept = ["tokenizer.model", "spk_dict.pt", "original/params.json", "1_Pooling/config.json", "templates/é.jinja"]
     left = ["original/consolidated.00.pth", "onnx/model.onnx", "model.gguf", "tf_model.h5.index.json", ".git/HEAD"]
     left += [".cache/x", "checkpoint-500/config.json", "checkpoint-500/model.safetensors", "ckptjobs.json"]
     for name in kept + left:
@@ -239,12 +239,13 @@ def test_side_files_are_copied_but_no_weights_and_no_other_checkpoint(tmp_path):
     assert_same_tensors(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), want)
 
 
-def test_an_origin_cloned_without_its_large_files_counts_as_one_without_weights(tmp_path):
+@pytest.mark.parametrize("content", ["version https://example.org/spec/v1\noid sha256:0\nsize 5\n", "cut short"])
+def test_an_origin_whose_weights_did_not_arrive_counts_as_one_without(tmp_path, content):
     model, want = saved_pair(tmp_path)
-    (tmp_path / "origin" / "model.safetensors").write_text(
-        "version https://example.org/spec/v1\noid sha256:0\nsize 5\n"
-    )
+    (tmp_path / "origin" / "model.safetensors").write_text(content)
+    edit_config(tmp_path / "origin", quantization_config=None)
     assert_same_tensors(converted(tmp_path, model.state_dict()), want)
+    assert config_of(tmp_path / "out") == config_of(tmp_path / "origin")
 
 
 def test_a_hub_origin_gives_its_files_and_no_weights_are_fetched(tmp_path, monkeypatch):
@@ -267,6 +268,7 @@ def test_the_tracker_decides_however_it_was_typed(tmp_path, text):
     save_dcp(model.state_dict(), tmp_path / "in" / "iter_0000020" / "model")
     save_dcp(randomized(model, 3).state_dict(), tmp_path / "in" / "iter_0000030" / "model")
     (tmp_path / "in" / "latest_checkpointed_iteration.txt").write_text(text)
+    (tmp_path / "in" / "stray.safetensors").touch()
 
     assert_same_tensors(converted(tmp_path), want)
     assert_same_tensors(converted(tmp_path, iteration=30, force=True), model.state_dict())
