@@ -7,6 +7,7 @@ from typing import Any
 
 from ckptjobs.core import dtypes
 from ckptjobs.core.dtypes import DType
+from ckptjobs.core.errors import log
 from ckptjobs.core.lazy import Lazy
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
