@@ -31,6 +31,18 @@ def _properties(tensor: Lazy) -> Foreign:
     )
 
 
+def _classes(tensors: Iterable[Lazy]) -> list[type[Foreign]]:
+    """All that an index names."""
+    own = ("Metadata", "MetadataIndex", "TensorProperties", "_MEM_FORMAT_ENCODING")
+    own_too = (f"{kind}StorageMetadata" for kind in ("Tensor", "Chunk", "Bytes"))
+    return [
+        *(named(_METADATA, name) for name in (*own, *own_too)),
+        *(named("torch", name) for name in ("Size", *sorted({tensor.dtype.name for tensor in tensors}))),
+        named("torch.serialization", "_get_layout"),
+        named("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ]
+
+
 def files(
     tensors: Mapping[str, Lazy],
     objects: Mapping[str, Any] | None = None,
@@ -49,9 +61,15 @@ def files(
     entries: dict[str, Foreign] = {}
     places: dict[Foreign, Foreign] = {}
 
+    archives: dict[object, tuple[list[Part], int]] = {}
+
     def store(tree: Any, **key: Any) -> None:
-        parts = torch_file.parts(tree)
-        size = sum(map(size_of, parts))
+        kind = (tree.dtype, tree.shape) if isinstance(tree, Lazy) else id(tree)
+        if kind not in archives:  # chunks of one shape differ in their data alone
+            archives[kind] = (made := torch_file.parts(tree)), sum(map(size_of, made))
+        parts, size = archives[kind]
+        if isinstance(tree, Lazy):
+            parts = [tree if isinstance(part, Lazy) else part for part in parts]
         if not ranks and ends[-1] and ends[-1] + size > _FILE_BYTES:
             contents.append([])
             ends.append(0)
@@ -81,5 +99,6 @@ def files(
         "storage_meta": None,
         "version": "1.0.0",
     }
-    index_file = File(folder + dcp.INDEX, [pickles.dumps(instance(_METADATA, "Metadata", metadata), 4)])
+    index_bytes = pickles.dumps_quickly(instance(_METADATA, "Metadata", metadata), _classes(tensors.values()))
+    index_file = File(folder + dcp.INDEX, [index_bytes])
     return [*(File(f"{folder}__{number}_0.distcp", parts) for number, parts in enumerate(contents)), index_file]
