@@ -18,7 +18,7 @@ from ckptjobs.layouts import fp8
 from ckptjobs.layouts.config import Config
 from ckptjobs.layouts.families import family_of
 from ckptjobs.layouts.family import Family, refuse_strangers
-from ckptjobs.layouts.megatron_args import Args, model_args, scaling_of
+from ckptjobs.layouts.megatron_args import Args, beyond_flags, model_args
 from ckptjobs.layouts.megatron_shapes import model_shapes, require_shapes
 
 # Megatron compares these with its own on loading, or reads them, whatever the model.
@@ -87,8 +87,8 @@ def plan(options: Options) -> Plan:
         del stored[name]
     tensors = _canonical(stored, family, config, args)
     args |= {"mtp_num_layers": names.layer_count(tensors, "mtp") or None, **_precision(tensors)}
-    if scaling_of(config) not in ("default", "llama3", "linear", "yarn"):
-        log.warning("the printed flags leave out the config's %s rotary scaling", scaling_of(config))
+    for what in beyond_flags(family, config):
+        log.warning("the printed flags do not describe the model's %s", what)
 
     engine = options.transformer_impl != "local"
     has_tower = any(name.startswith(names.TOWERS) for name in tensors)

@@ -13,7 +13,7 @@ from ckptjobs.formats.megatron import names, writer
 from ckptjobs.formats.megatron.checkpoint import Checkpoint, Format, Target, count_in
 from ckptjobs.jobs.megatron_output import MegatronOutputOptions
 
-_KEPT = ("checkpoint_version", "iteration", "num_floating_point_operations_so_far")
+_KEPT = ("iteration", "num_floating_point_operations_so_far")
 
 
 class Options(MegatronOutputOptions):

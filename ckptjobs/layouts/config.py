@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal
 
 _MOST_LAYERS = 10_000
+_MOST_HEADS = _LARGEST_HEAD = 4096
 
 
 class Config:
@@ -62,7 +64,7 @@ class Config:
 
     @cached_property
     def heads(self) -> int:
-        return self.count("num_attention_heads")
+        return self.count("num_attention_heads", most=_MOST_HEADS)
 
     @cached_property
     def groups(self) -> int:
@@ -73,11 +75,12 @@ class Config:
 
     @cached_property
     def head(self) -> int:
-        return self.count("head_dim", default=max(1, self.hidden // self.heads))
+        return self.count("head_dim", default=max(1, self.hidden // self.heads), most=_LARGEST_HEAD)
 
     @cached_property
     def experts(self) -> int:
-        return self.count("num_experts", "num_local_experts", "n_routed_experts", default=0, most=1 << 16)
+        most = limits.TENSORS // (3 * self.layers)
+        return self.count("num_experts", "num_local_experts", "n_routed_experts", default=0, most=most)
 
     @cached_property
     def sparse_layers(self) -> list[bool]:

@@ -32,6 +32,21 @@ def model_args(family: Family, config: Config) -> Args:
     return args | dict(family.args)
 
 
+def beyond_flags(family: Family, config: Config) -> list[str]:
+    """What the config says and Megatron's arguments cannot."""
+    scaling, rope = _scaling(config), config.rope
+    fixed = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+    sigmoid = family.args.get("moe_router_score_function") == "sigmoid"
+    facts = {
+        f"{scaling} rotary scaling": scaling != "default" and not _rotary_scaling(config),
+        "bands of rotary scaling": scaling == "llama3" and any(rope.get(key) != fixed[key] for key in fixed),
+        "unnormalised router scores": sigmoid and config.get("norm_topk_prob") is False,
+        "max_window_layers": config.get("use_sliding_window") and not config.get("layer_types"),
+        "vision tower and multimodal positions": family.towers,
+    }
+    return [what for what, holds in facts.items() if holds]
+
+
 def _attention(config: Config) -> Args:
     rotary = config.count("rotary_dim", default=0) / config.head or config.number("partial_rotary_factor", 1)
     return {
@@ -47,17 +62,17 @@ def _attention(config: Config) -> Args:
     }
 
 
-def scaling_of(config: Config) -> str:
+def _scaling(config: Config) -> str:
     return str(config.rope.get("rope_type") or config.rope.get("type") or "default")
 
 
 def _rotary_scaling(config: Config) -> Args:
     rope = Config(config.rope, {}, config.where)
-    if scaling_of(config) == "llama3":
+    if _scaling(config) == "llama3":
         return {"use_rope_scaling": True, "rope_scaling_factor": rope.number("factor", 8)}
-    if scaling_of(config) == "linear" and rope.number("factor", 1).is_integer():
+    if _scaling(config) == "linear" and rope.number("factor", 1).is_integer():
         return {"rotary_seq_len_interpolation_factor": int(rope.number("factor", 1))}
-    if scaling_of(config) != "yarn":
+    if _scaling(config) != "yarn":
         return {}
     return {
         "position_embedding_type": "yarn",
@@ -91,7 +106,7 @@ def _latent_attention(config: Config) -> Args:
         "position_embedding_type": "rope",
         "rope_type": "rope",
     }
-    if scaling_of(config) == "yarn":
+    if _scaling(config) == "yarn":
         rope = Config(config.rope, {}, config.where)
         args |= {
             "rope_type": "yarn",

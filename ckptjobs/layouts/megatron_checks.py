@@ -52,6 +52,7 @@ _DECISIVE: Mapping[str, tuple[str, object]] = {
 _ADJUSTABLE = {
     "rotary_base": "the rotary base",
     "rope_scaling_factor": "the rotary scaling factor",
+    "rotary_scaling_factor": "the YaRN scaling factor",
     "use_rope_scaling": "whether rotary frequencies are scaled",
     "norm_epsilon": "the norm epsilon",
     "moe_router_topk": "the number of experts for a token",

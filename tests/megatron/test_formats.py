@@ -1,13 +1,17 @@
 """Every way in which Megatron stores a model gives that model's bits, and every damaged one is refused."""
 
+import argparse
+import io
 import json
 import re
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.checkpoint import DefaultSavePlanner
 
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import runs
@@ -207,6 +211,23 @@ def test_a_torch_dist_save_without_its_last_file_is_unfinished(trained, run):
     save_megatron(trained().model, run)
     (run / ITERATION / "metadata.json").unlink()
     assert_refused(trained().convert(run), "metadata.json", "did not finish")
+
+
+def test_a_lost_common_pt_is_refused_because_its_args_could_matter(trained, run):
+    save_megatron(trained().model, run)
+    (run / ITERATION / "common.pt").unlink()
+    assert_refused(trained().convert(run), "common.pt")
+
+
+def test_args_are_found_in_the_common_state_object_of_newer_saves(trained, run):
+    def with_common(state, _):
+        torch.save([{"args": argparse.Namespace(rotary_base=77)}], stored := io.BytesIO())
+        state["model"]["common_state/shard_0_1"] = stored
+
+    with mock.patch.object(DefaultSavePlanner, "transform_object", lambda self, item, value: value):  # as Megatron's
+        save_megatron(trained().model, run, edit=with_common)
+    (run / ITERATION / "common.pt").unlink()
+    assert "77" in trained().assert_converts(run).err
 
 
 def test_zarr_is_refused_by_name(trained, run):

@@ -135,7 +135,7 @@ def _save_dist(ends, layers, common, folder, edit):
     edit({"model": state}, "")
     save_dcp(state, folder)
     torch.save(common, folder / "common.pt")
-    (folder / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1}))
+    (folder / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist", "common_backend": "torch"}))
 
 
 def _save_fsdp(ends, layers, common, folder, edit):

@@ -118,10 +118,7 @@ class Checkpoint(ABC):
         if type(version) not in (int, float) or not version >= 2:
             fix = "Load it in a Megatron that reorders them, and save it again."
             raise Refusal(self.folder, "its checkpoint_version is below 2.0, so its QKV rows are in an old order", fix)
-        interleaving = ["moe_mlp_glu_interleave_size"]
-        if self.args.get("use_grouped_gemm_for_shared_expert", True):
-            interleaving.append("moe_shared_expert_glu_interleave_size")
-        for name in interleaving:
+        for name in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
             if self.args.get(name):
                 cause = f"it was saved with {name}, so the gate and up rows of its experts are interleaved in blocks"
                 raise Refusal(self.folder, cause, "Only gate rows followed by up rows convert. Save it in that order.")

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -30,40 +29,41 @@ class Distributed(Checkpoint):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.format = "torch_dist" if (folder / BACKENDS).exists() else "fsdp_dtensor"
-        if self.format == "torch_dist":
-            backend = read_json(folder / BACKENDS).get("sharded_backend")
-            if backend != "torch_dist":
-                fix = "Load it in the Megatron that saved it, and save it with --ckpt-format torch_dist."
-                raise Refusal(folder / BACKENDS, f"its backend is {backend!s:.50}, which we cannot read", fix)
+        backends = read_json(folder / BACKENDS) if self.format == "torch_dist" else {}
+        if (backend := backends.get("sharded_backend", "torch_dist")) != "torch_dist":
+            fix = "Load it in the Megatron that saved it, and save it with --ckpt-format torch_dist."
+            raise Refusal(folder / BACKENDS, f"its backend is {backend!s:.50}, which we cannot read", fix)
         self._stored = stored = dcp.Checkpoint(folder)
         if self.format == "torch_dist":
             self._keys = {key: key for key in stored if not (_OPTIMIZER.match(key) or _TRAINER.match(key))}
         else:
             self._keys = {key: key[module.end() :] for key in stored if (module := _MODULE.match(key))}
-            if any(names.unwrapped(key) == names.EMBEDDING for key in stored):
+            if names.EMBEDDING in stored or names.LANGUAGE_MODEL + names.EMBEDDING in stored:
                 raise Refusal(folder, f"it has no {BACKENDS}, so this torch_dist save did not finish", RESTORE)
             if not any(key.endswith(names.EMBEDDING) for key in self._keys):
                 raise Refusal(folder, "this DCP folder holds no model under Megatron's names", "Try fsdp-to-hf.")
-        self.common = self._common()
+        self.common = self._common(promised="common_backend" in backends)
         self.args = args_in(self.common) or _bridge_args(folder / _BRIDGE_CONFIG)
         self.degrees = degrees_in(self.args, folder)
 
-    def _common(self) -> dict[str, Any]:
+    def _common(self, promised: bool) -> dict[str, Any]:
         stored = self._stored
         if self.format != "torch_dist":
-            return {key: stored.load(key) for key in ("args", "checkpoint_version") if key in stored.objects}
-        if _COMMON_OBJECT in stored.objects and not (self.folder / COMMON).exists():
-            listed = stored.load(_COMMON_OBJECT)
-            common = listed[0] if isinstance(listed, list) and listed else listed
-        else:
+            return {
+                key: stored.load(key) for key in ("args", "checkpoint_version", "iteration") if key in stored.objects
+            }
+        if (self.folder / COMMON).exists() or (promised and _COMMON_OBJECT not in stored.objects):
             common = torch_file.read(self.folder / COMMON).tree
+        else:
+            listed = stored.load(_COMMON_OBJECT) if _COMMON_OBJECT in stored.objects else {}
+            common = listed[0] if isinstance(listed, list) and listed else listed
         if not isinstance(common, dict):
             raise Refusal(self.folder, "its common state is not a dict", RESTORE)
         return common
 
     def optimizer_bytes(self) -> int:
         stored = self._stored
-        tensors = sum(prod(shape) * dtype.size for dtype, shape in map(stored.header, filter(_OPTIMIZER.match, stored)))
+        tensors = sum(stored.header(key).nbytes for key in filter(_OPTIMIZER.match, stored))
         return tensors + sum(len(stored.raw(key)) for key in filter(_OPTIMIZER.match, stored.objects))
 
     def saved_names(self) -> list[str]:
@@ -86,7 +86,7 @@ class Distributed(Checkpoint):
         fix = "Save it with --ckpt-format torch_dist."
         if self.degrees and self.degrees.pp > 1:
             raise Refusal(self.folder, "its pipeline stages saved their layers under the same names", fix)
-        if self.degrees and self.degrees.tp > 1 and any(key.endswith("mlp.linear_fc1.weight") for key in self._keys):
+        if self.degrees and self.degrees.tp > 1 and not any(key.endswith("_w") for key in self._keys):
             raise Refusal(self.folder, "linear_fc1 was saved in one piece, with its TP ranks' rows mixed", fix)
 
     def _layer_by_layer(self) -> Iterator[tuple[str, Lazy]]:

@@ -10,6 +10,8 @@ from ckptjobs.formats.megatron import cuts, dist, names
 from ckptjobs.formats.megatron.checkpoint import Target
 from ckptjobs.formats.megatron.names import EXPERTS, EXTRA_STATE, LAYER
 
+_NO_STATE = [None]
+
 
 def files(
     tensors: Mapping[str, Lazy], common: Mapping[str, Any], target: Target, folder: str, numbered: bool
@@ -43,7 +45,7 @@ def files(
         experts = spelt[f"{module}.weight"].shape[0] if EXPERTS in module else 0
         for shard in [[*axes, (n, experts)] for n in range(experts)] or [axes or [(0, 1)]]:
             indices, sizes = (".".join(map(str, numbers)) for numbers in zip(*shard, strict=True))
-            objects[f"{key}/shard_{indices}_{sizes}"] = [None]
+            objects[f"{key}/shard_{indices}_{sizes}"] = _NO_STATE
 
     whole = {key: join([stack[index] for index in sorted(stack)]) for key, stack in stacks.items()}
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}

@@ -99,6 +99,8 @@ def _require_divisible(tensors: Mapping[str, Lazy], args: Mapping[str, Any], tar
     if pp > (layers := names.layer_count(tensors)):
         raise refuse(f"its {layers} layers cannot fill PP {pp}", "pp")
     experts = {tensor.shape[0] if tensor.ndim else 1 for name, tensor in tensors.items() if EXPERTS in name}
+    if max(experts, default=0) * layers > limits.TENSORS:
+        raise Refusal(where, f"its experts number more than {limits.TENSORS}", "Use an undamaged checkpoint.")
     if ep > 1 and not experts:
         raise refuse(f"it has no experts to spread over EP {ep}", "ep")
     if any(count % ep for count in experts):
