@@ -92,6 +92,7 @@ def plan(options: Options) -> Plan:
 
     engine = options.transformer_impl != "local"
     has_tower = any(name.startswith(names.TOWERS) for name in tensors)
+    args |= family.tower_args if has_tower else {}
     spelling = names.Spelling(engine, grouped=engine, prefix=names.LANGUAGE_MODEL * has_tower)
     target = Target(options.format, options.degrees(tensors), spelling)
     written = writer.write(tensors, _ALWAYS_SAVED | args, target, options.input_dir)

@@ -54,6 +54,8 @@ class Family:
     """Megatron's prefix -> Hugging Face's, for modules that the trainer runs as they are."""
     args: Mapping[str, Any] = field(default_factory=dict)
     """Megatron's arguments that the family fixes, whatever the config says."""
+    tower_args: Mapping[str, Any] = field(default_factory=dict)
+    """Those that change when the towers are trained too."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What transformers assumes where the config is silent."""
 

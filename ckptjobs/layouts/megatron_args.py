@@ -42,7 +42,7 @@ def beyond_flags(family: Family, config: Config) -> list[str]:
         "bands of rotary scaling": scaling == "llama3" and any(rope.get(key) != fixed[key] for key in fixed),
         "unnormalised router scores": sigmoid and config.get("norm_topk_prob") is False,
         "max_window_layers": config.get("use_sliding_window") and not config.get("layer_types"),
-        "vision tower and multimodal positions": family.towers,
+        "vision tower and multimodal positions": family.towers and not family.tower_args,
     }
     return [what for what, holds in facts.items() if holds]
 

@@ -98,6 +98,11 @@ QWEN3_NEXT = _hybrid(
 QWEN3_5_TEXT = _hybrid("Qwen3.5", _QWEN3_5_LAYER, Same, "qwen3_5")
 QWEN3_5_MOE_TEXT = _hybrid("Qwen3.5-MoE", (*_QWEN3_5_LAYER, *_SPARSE), Same, "qwen3_5")
 QWEN3_5, QWEN3_5_MOE = (
-    replace(text, root="model.language_model.", towers={"model.visual.": "model.visual."})
+    replace(
+        text,
+        root="model.language_model.",
+        towers={"model.visual.": "model.visual."},
+        tower_args={"spec": ["slime_plugins.models.qwen3_5_vl", "get_qwen3_5_vl_model_provider"]},
+    )
     for text in (QWEN3_5_TEXT, QWEN3_5_MOE_TEXT)
 )
