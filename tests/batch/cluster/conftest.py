@@ -18,7 +18,7 @@ def box(runtime):
     image = setting("CKPTJOBS_TEST_SIF" if runtime == "apptainer" else "CKPTJOBS_TEST_IMAGE", "the built image")
     args = shlex.split(os.environ.get(f"CKPTJOBS_TEST_{runtime.upper()}_ARGS", ""))
     if runtime == "apptainer":
-        args += ["--no-mount=tmp,home,cwd"]  # or the test's folder would be there without our mounts
+        args += ["--contain"]  # or the test's folder would be there without our mounts
     return {"runtime": runtime, "image": image, "args": args}
 
 
