@@ -25,6 +25,7 @@ lint: $(VENV)/.tests
 $(VENV)/.product: pyproject.toml requirements.lock
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
+	$(VENV)/bin/python -m compileall -q ckptjobs
 	touch $@
 
 # The tests use megatron-core on the CPU, which needs none of the GPU packages that it asks for.

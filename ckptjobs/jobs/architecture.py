@@ -33,9 +33,11 @@ def refusing(where: str, failure: str, fix: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except Refusal:
+    except (Refusal, MemoryError):
         raise
     except Exception as error:
+        if isinstance(error, OSError) and error.errno:  # the machine's; transformers' own OSErrors have no number
+            raise
         reason = " ".join(str(error).split())[:300]
         raise Refusal(where, f"{failure} ({type(error).__name__}: {reason})", fix) from None
     finally:

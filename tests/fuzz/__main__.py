@@ -14,7 +14,6 @@ import atheris
 
 name, seconds = sys.argv[1:3]
 with atheris.instrument_imports(include=["ckptjobs", "yaml"], enable_loader_override=False):
-    import ckptjobs.batch.manifest
     import ckptjobs.core.execute
     import ckptjobs.jobs.fsdp_to_hf
     from tests.fuzz import targets

@@ -7,9 +7,10 @@ import zipfile
 from contextlib import suppress
 
 import ckptjobs
+from ckptjobs.batch.manifest import parse as parse_manifest
 from ckptjobs.core.lazy import Lazy, regions
 from ckptjobs.core.reader import Reader
-from ckptjobs.formats import safetensors_file, torch_file, verl
+from ckptjobs.formats import dcp_safetensors, safetensors_file, torch_file, verl
 
 
 def _read_some(tensors):
@@ -55,8 +56,6 @@ def dcp_metadata(home, data):
 
 
 def safetensors_headers(home, data):
-    from ckptjobs.formats import dcp_safetensors
-
     path = home / "shard-00001-model-00001-of-00001.safetensors"
     path.write_bytes(len(data).to_bytes(8, "little") + data + bytes(40))
     tensors = safetensors_file.read(path).tensors
@@ -66,10 +65,7 @@ def safetensors_headers(home, data):
 
 
 def manifest(home, data):
-    from ckptjobs.batch import manifest
-
-    (home / "manifest.yaml").write_bytes(data)
-    manifest.load(home / "manifest.yaml")
+    parse_manifest(data, home / "manifest.yaml")
 
 
 TARGETS = {target.__name__: target for target in (zip_records, pickles, dcp_metadata, safetensors_headers, manifest)}
