@@ -13,11 +13,12 @@ from ckptjobs.formats import hf, origins, runs
 from ckptjobs.formats.megatron import names, writer
 from ckptjobs.formats.megatron.checkpoint import Format, Target
 from ckptjobs.jobs.hf_target import is_derived
+from ckptjobs.jobs.megatron_model import refuse_strangers
 from ckptjobs.jobs.megatron_output import MegatronOutputOptions
 from ckptjobs.layouts import fp8
 from ckptjobs.layouts.config import Config
 from ckptjobs.layouts.families import family_of
-from ckptjobs.layouts.family import Family, refuse_strangers
+from ckptjobs.layouts.family import Family
 from ckptjobs.layouts.megatron_args import Args, beyond_flags, model_args
 from ckptjobs.layouts.megatron_shapes import model_shapes, require_shapes
 
@@ -56,7 +57,7 @@ def _canonical(stored: Mapping[str, Lazy], family: Family, config: Config, args:
         original = stored.get(source, tensors.get(names.EMBEDDING))
         if name in left and original and same_bits(left[name], original):
             del left[name]
-    refuse_strangers({name: t for name, t in left.items() if not is_derived(name, t)}, family, where)
+    refuse_strangers([name for name, t in left.items() if not is_derived(name, t)], stored, family, where)
     tied = None if args["untie_embeddings_and_output_weights"] else tensors.pop(names.OUTPUT, None)
     if tied and not same_bits(tensors.setdefault(names.EMBEDDING, tied), tied):
         raise config.refuse("tie_word_embeddings is true, but lm_head.weight differs from the embeddings")

@@ -1,23 +1,24 @@
 """A Megatron checkpoint as a model: its tensors under Megatron's names, or under a Hugging Face config's."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core.errors import Refusal, log, some
+from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.formats import megatron
 from ckptjobs.formats.megatron import is_megatron, names
 from ckptjobs.formats.megatron.checkpoint import Checkpoint, Skip, count_in
 from ckptjobs.formats.runs import Save
+from ckptjobs.jobs.hf_output import as_flags
 from ckptjobs.layouts import megatron_checks
 from ckptjobs.layouts.families import family_of
-from ckptjobs.layouts.family import refuse_strangers
+from ckptjobs.layouts.family import Family
 from ckptjobs.layouts.megatron_args import model_args
 from ckptjobs.layouts.megatron_shapes import model_shapes, require_shapes
 
-__all__ = ["Converted", "as_hf", "convert", "describe", "is_megatron", "tensors"]
+__all__ = ["Converted", "as_hf", "convert", "describe", "is_megatron", "refuse_strangers", "tensors"]
 
 # The first row whose marks all occur in the names is the guess.
 _GUESSES = (
@@ -81,6 +82,14 @@ def _trimmed(weights: Mapping[str, Lazy], words: int, asker: str, where: Path) -
     return result
 
 
+def refuse_strangers(left: Collection[str], given: Collection[str], family: Family, where: str) -> None:
+    """No tensor is dropped unasked. `left` are those of `given` that no rule took."""
+    if strangers := sorted(left, key=natural):
+        flags = as_flags("--drop", strangers, set(given).difference(left))
+        cause = f"a {family.name} model with this config has no place for {some(strangers)}"
+        raise Refusal(where, cause, f"Check that the config is this model's. To leave them out, add {flags}")
+
+
 def convert(
     checkpoint: Checkpoint,
     hf_config: Mapping[str, Any],
@@ -114,7 +123,7 @@ def convert(
 
     extra = {name: weights.pop(name) for name in list(weights) if name.startswith("mtp.")}
     (main, left), (mtp, left_of_mtp) = (family.to_hf(part, config, where, on_disk) for part in (weights, extra))
-    refuse_strangers(left | left_of_mtp, family, where)
+    refuse_strangers(left | left_of_mtp, weights | extra, family, where)
     lacking = [name for name in shapes if name.startswith("mtp.") and name not in extra]
     if lacking and not any(name in on_disk for name in mtp):  # else the origin's names will show what is missing
         raise Refusal(where, f"its MTP layers lack {some(lacking)}", "To leave the layers out, add --drop 'mtp.*'.")

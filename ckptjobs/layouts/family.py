@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-from ckptjobs.core.errors import Refusal, natural, some
+from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.layouts.config import Config
 from ckptjobs.layouts.rules import Misfit, Same
@@ -139,16 +139,3 @@ class Family:
 
 def _moved(tensors: dict[str, Lazy], old: str, new: str) -> dict[str, Lazy]:
     return {new + name.removeprefix(old): tensors.pop(name) for name in list(tensors) if name.startswith(old)}
-
-
-def refuse_strangers(left: Mapping[str, Lazy], family: Family, where: str) -> None:
-    """No tensor is dropped unasked. The refusal gives patterns that would drop these."""
-    if names := sorted(left, key=natural):
-        patterns = dict.fromkeys("mtp.*" if name.startswith("mtp.") else _pattern(name) for name in names)
-        flags = " ".join(f"--drop '{pattern}'" for pattern in list(patterns)[:8])
-        cause = f"a {family.name} model with this config has no place for {some(names)}"
-        raise Refusal(where, cause, f"Check that the config is this model's. To leave them out, add {flags}.")
-
-
-def _pattern(name: str) -> str:
-    return ".".join("*" if word.isdigit() else word for word in name.split("."))

@@ -185,7 +185,7 @@ def test_a_tensor_without_a_rule_is_refused_until_it_is_dropped(trained, run, fo
         state["model"]["value_head.weight"] = torch.full((4,), float(rank.endswith("1")))
 
     save_megatron(trained().model, run, format=format, tp=2, edit=add)
-    assert_refused(trained().convert(run), "--drop 'value_head.weight'")
+    assert_refused(trained().convert(run), "--drop 'value_head.")
     trained().assert_converts(run, drop="value_head.*")
     assert "value_head.weight" in (run.parent / "out" / "ckptjobs.json").read_text()
 

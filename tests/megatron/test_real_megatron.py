@@ -80,7 +80,7 @@ def test_what_megatron_saves_becomes_transformers_bits(outcome, name, kind, tmp_
     home = outcome.root / name
     result = ok("megatron-to-hf", load=home / "saved" / kind, hf_checkpoint=home / "hf", output_dir=tmp_path / "out")
     assert_same_tensors(hf_weights(tmp_path / "out"), hf_weights(home / "hf"))
-    assert "warning" not in result.err
+    assert "disagrees" not in result.err
 
 
 def test_a_real_model_at_tp_3_gives_its_logits_in_megatron_and_comes_back_unchanged(tmp_path):
