@@ -74,6 +74,8 @@ def _parse(command: str, about: str | None, kind: "type[Options]", words: Sequen
         nearest = difflib.get_close_matches(word, list(map(flag, kind.spellings())), 1)
         fix = f"Did you mean {nearest[0]}?" if nearest else f"See `ckptjobs {command} --help`."
         raise Refusal(word, f"{command} has no such option", fix)
+    if twice := extra.keys() & vars(known).keys():
+        raise Refusal(flag(min(twice)), f"{rest[0]} was given beside it", "Give all such flags in one way.")
     return kind.of(vars(known) | extra)
 
 

@@ -20,7 +20,7 @@ class Refusal(Exception):
 
 
 class Corrupt(Refusal):
-    """A record's bytes are not the ones that its writer summed."""
+    """Bytes are not the ones that their writer summed, or copies that must be equal are not."""
 
 
 class Busy(Refusal):

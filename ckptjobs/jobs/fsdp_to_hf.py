@@ -11,8 +11,8 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.options import Folder, Origin
 from ckptjobs.core.plan import Plan, alone
 from ckptjobs.formats import fsdp, hf, origins, runs
-from ckptjobs.jobs import fsdp_lora, fsdp_model, hf_output
-from ckptjobs.jobs.hf_target import Target
+from ckptjobs.jobs.shared import fsdp_lora, fsdp_model, hf_output
+from ckptjobs.jobs.shared.hf_target import Target
 from ckptjobs.layouts import lora
 
 

@@ -7,7 +7,7 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.options import Folder, Force, JobOptions
 from ckptjobs.core.plan import Plan, alone
 from ckptjobs.formats import dcp_writer, hf, origins, runs
-from ckptjobs.jobs.hf_target import Target, is_derived
+from ckptjobs.jobs.shared.hf_target import Target, is_derived
 from ckptjobs.layouts import fp8
 
 PLAIN_CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")

@@ -12,9 +12,9 @@ from ckptjobs.core.values import same_bits
 from ckptjobs.formats import hf, origins, runs
 from ckptjobs.formats.megatron import names, writer
 from ckptjobs.formats.megatron.checkpoint import Format, Target
-from ckptjobs.jobs.hf_target import is_derived
-from ckptjobs.jobs.megatron_model import refuse_strangers
-from ckptjobs.jobs.megatron_output import MegatronOutputOptions
+from ckptjobs.jobs.shared.hf_target import is_derived
+from ckptjobs.jobs.shared.megatron_model import refuse_strangers
+from ckptjobs.jobs.shared.megatron_output import MegatronOutputOptions
 from ckptjobs.layouts import fp8
 from ckptjobs.layouts.config import Config
 from ckptjobs.layouts.families import family_of

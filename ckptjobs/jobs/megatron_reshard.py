@@ -11,7 +11,7 @@ from ckptjobs.core.sources import RESTORE
 from ckptjobs.formats import megatron, runs
 from ckptjobs.formats.megatron import names, writer
 from ckptjobs.formats.megatron.checkpoint import Checkpoint, Format, Target, count_in
-from ckptjobs.jobs.megatron_output import MegatronOutputOptions
+from ckptjobs.jobs.shared.megatron_output import MegatronOutputOptions
 
 _KEPT = ("iteration", "num_floating_point_operations_so_far")
 

@@ -8,7 +8,7 @@ from pydantic import PositiveInt, model_validator
 from ckptjobs.core.options import Flags, Folder, IterationOption, Origin, Texts
 from ckptjobs.core.plan import Plan
 from ckptjobs.formats import megatron, origins, runs
-from ckptjobs.jobs import hf_output, megatron_flags, megatron_model
+from ckptjobs.jobs.shared import hf_output, megatron_flags, megatron_model
 
 
 class Options(hf_output.HfOutputOptions):

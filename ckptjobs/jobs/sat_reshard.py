@@ -15,7 +15,7 @@ from ckptjobs.core.plan import Plan, alone, together
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.values import gap, same_bits
 from ckptjobs.formats import runs, sat
-from ckptjobs.jobs import sat_model
+from ckptjobs.jobs.shared import sat_model
 from ckptjobs.layouts import sat_degrees
 from ckptjobs.layouts.quantize import quantized
 from ckptjobs.layouts.sat import LINEAR, SCALE, Layout, has_own_scales, in_layer

@@ -11,7 +11,7 @@ import numpy as np
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.reader import Reader
 from ckptjobs.formats import origins
-from ckptjobs.jobs.hf_target import Target
+from ckptjobs.jobs.shared.hf_target import Target
 from ckptjobs.tools import opening
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from ckptjobs.core.progress import progress
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.values import gap
 from ckptjobs.formats import hf, origins
-from ckptjobs.jobs.hf_target import Target, is_derived
+from ckptjobs.jobs.shared.hf_target import Target, is_derived
 from ckptjobs.layouts import fp8
 from ckptjobs.tools import opening
 
@@ -125,7 +125,7 @@ def _findings(chosen: Options) -> tuple[int, list[Finding]]:
 def main(chosen: Options) -> int:
     try:
         count, found = _findings(chosen)
-    except Corrupt as error:  # in a header, so that nothing can be compared
+    except Corrupt as error:  # found on opening, so nothing can be compared
         count, found = 0, [Finding(error.where, "corrupt", error.cause)]
     if chosen.json_:
         rows = [asdict(one) | ({"largest": None} if one.largest == math.inf else {}) for one in found]

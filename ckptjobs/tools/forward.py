@@ -6,7 +6,7 @@ import torch
 
 from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.formats import hf
-from ckptjobs.jobs import architecture
+from ckptjobs.jobs.shared import architecture
 
 
 def _inputs(model: Any) -> dict[str, torch.Tensor] | None:

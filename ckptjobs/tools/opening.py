@@ -10,8 +10,8 @@ from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.formats import dcp, dcp_safetensors, fsdp, hf, runs, safetensors_file, verl
-from ckptjobs.jobs import fsdp_model, megatron_llm_model, megatron_model, sat_model
-from ckptjobs.jobs.hf_target import Target
+from ckptjobs.jobs.shared import fsdp_model, megatron_llm_model, megatron_model, sat_model
+from ckptjobs.jobs.shared.hf_target import Target
 from ckptjobs.layouts import wrappers
 
 Tensors = Mapping[str, Lazy]

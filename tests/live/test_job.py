@@ -18,7 +18,7 @@ from ckptjobs import jobs
 from ckptjobs.core.dtypes import FLOAT32
 from ckptjobs.core.execute import Context
 from ckptjobs.core.lazy import Held
-from ckptjobs.jobs.broadcast_proof import prove
+from ckptjobs.jobs.broadcast_load.proof import prove
 from ckptjobs.live.team import Team
 from tests.helpers import assert_refused, assert_same_tensors, cli, ok, on_ranks, save_dcp, snapshot, tiny_model, words
 

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import DefaultSavePlanner
 
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import runs
-from ckptjobs.jobs import megatron_model
+from ckptjobs.jobs.shared import megatron_model
 from tests.helpers import assert_refused, tiny_model, words
 from tests.megatron.writer import EMBEDDING, OUTPUT, save_megatron
 

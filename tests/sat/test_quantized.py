@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ckptjobs.formats import runs
-from ckptjobs.jobs import sat_model
+from ckptjobs.jobs.shared import sat_model
 from tests.helpers import assert_refused, assert_same_tensors
 from tests.qkv.comparing import as_torch
 from tests.sat.saving import LAYER, Model, load_ranks, quantize, save_ranks, save_sat

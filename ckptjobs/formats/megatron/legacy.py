@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptjobs.core import limits
-from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.errors import Corrupt, Refusal, some
 from ckptjobs.core.lazy import Lazy, join
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.stored import Stored, row_strides
@@ -207,4 +207,4 @@ class Legacy(Checkpoint):
         if cut is None:
             cause = f"{name} differs between TP ranks, and we do not know how it is cut"
             raise Refusal(self.folder, cause, f"Save it as torch_dist, or leave it out with --drop '{name}'.")
-        raise Refusal(self.folder, f"{name} must be the same on every TP rank, but it differs", RESTORE)
+        raise Corrupt(self.folder, f"{name} must be the same on every TP rank, but it differs", RESTORE)

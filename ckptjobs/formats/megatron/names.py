@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.errors import Corrupt, Refusal, some
 from ckptjobs.core.lazy import Lazy, join, stack
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.values import same_bits
@@ -73,7 +73,7 @@ def alike(parts: Sequence[Lazy], name: str, where: Path, axes: int = 0) -> Seque
 def put(tensors: dict[str, Lazy], name: str, tensor: Lazy, where: Path) -> None:
     """Add a tensor that may be there already, as a copy."""
     if not same_bits(tensors.setdefault(name, tensor), tensor):
-        raise Refusal(where, f"it holds two copies of {name}, and they differ", RESTORE)
+        raise Corrupt(where, f"it holds two copies of {name}, and they differ", RESTORE)
 
 
 def canonical(saved: Iterable[tuple[str, Lazy]], where: Path) -> dict[str, Lazy]:

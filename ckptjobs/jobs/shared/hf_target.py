@@ -12,7 +12,7 @@ from ckptjobs.formats import hf
 from ckptjobs.layouts import fp8
 
 if TYPE_CHECKING:
-    from ckptjobs.jobs.architecture import Architecture
+    from ckptjobs.jobs.shared.architecture import Architecture
 
 _TABLE = re.compile(r"(^|\.)(\w*inv_freq|position_ids|freqs_cis|masked_bias|causal_mask|(cos|sin)_cached)$")
 _PACKED = re.compile(
@@ -71,7 +71,7 @@ class Target:
     @cached_property
     def architecture(self) -> "Architecture | None":
         """None where transformers cannot build the model, but the origin has headers to go by."""
-        from ckptjobs.jobs.architecture import Architecture
+        from ckptjobs.jobs.shared.architecture import Architecture
 
         try:
             return Architecture(self.origin, self._trust_remote_code, self.vocab_size)

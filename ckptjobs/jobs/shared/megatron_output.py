@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from ckptjobs.core.options import Folder, Force, JobOptions
 from ckptjobs.formats.megatron.checkpoint import Degrees
 from ckptjobs.formats.megatron.names import EXPERTS
-from ckptjobs.jobs import megatron_flags
+from ckptjobs.jobs.shared import megatron_flags
 
 Layers = Literal["transformer_engine", "local"]
 

@@ -20,8 +20,8 @@ from ckptjobs.core.execute import Context, execute
 from ckptjobs.core.plan import Plan
 from ckptjobs.core.receipt import Receipt
 from ckptjobs.jobs.broadcast_load import Options
-from ckptjobs.jobs.broadcast_plan import Orders, Prepared, prepare
-from ckptjobs.jobs.broadcast_proof import load_and_prove
+from ckptjobs.jobs.broadcast_load.plan import Orders, Prepared, prepare
+from ckptjobs.jobs.broadcast_load.proof import load_and_prove
 from ckptjobs.live.team import Team, talking
 
 _JOB = "broadcast-load"

@@ -22,7 +22,7 @@ from ckptjobs.core import dtypes, lazy
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy, Shape
 from ckptjobs.formats import hf
-from ckptjobs.jobs.tracing import Traced
+from ckptjobs.jobs.shared.tracing import Traced
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from ckptjobs.formats import megatron
 from ckptjobs.formats.megatron import is_megatron, names
 from ckptjobs.formats.megatron.checkpoint import Checkpoint, Skip, count_in
 from ckptjobs.formats.runs import Save
-from ckptjobs.jobs.hf_output import as_flags
+from ckptjobs.jobs.shared.hf_output import as_flags
 from ckptjobs.layouts import megatron_checks
 from ckptjobs.layouts.families import family_of
 from ckptjobs.layouts.family import Family

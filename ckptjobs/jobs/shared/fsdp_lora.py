@@ -15,7 +15,7 @@ from ckptjobs.core.sources import read_json
 from ckptjobs.core.values import cast, gap
 from ckptjobs.formats import hf, safetensors_file
 from ckptjobs.formats.runs import Save
-from ckptjobs.jobs.hf_target import Target, is_derived
+from ckptjobs.jobs.shared.hf_target import Target, is_derived
 from ckptjobs.layouts import lora
 
 CONFIG = "adapter_config.json"

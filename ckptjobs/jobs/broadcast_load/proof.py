@@ -19,9 +19,9 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.values import blocks
 from ckptjobs.formats import origins
-from ckptjobs.jobs.architecture import meta_model
 from ckptjobs.jobs.broadcast_load import Options
-from ckptjobs.jobs.broadcast_plan import Orders, fsdp_boxes
+from ckptjobs.jobs.broadcast_load.plan import Orders, fsdp_boxes
+from ckptjobs.jobs.shared.architecture import meta_model
 from ckptjobs.live.broadcast import rank0_load_and_broadcast_weights
 from ckptjobs.live.shards import local_of
 from ckptjobs.live.team import Team

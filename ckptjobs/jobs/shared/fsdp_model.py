@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
-from ckptjobs.jobs.hf_target import Target
+from ckptjobs.jobs.shared.hf_target import Target
 from ckptjobs.layouts import titan, wrappers
 
 

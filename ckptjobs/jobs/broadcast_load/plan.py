@@ -9,9 +9,9 @@ from ckptjobs.core.lazy import Lazy, Shape, replaced
 from ckptjobs.core.plan import Plan, alone, together
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import dcp, dcp_writer, origins, runs
-from ckptjobs.jobs.architecture import Architecture
 from ckptjobs.jobs.broadcast_load import Options
-from ckptjobs.jobs.hf_target import is_derived
+from ckptjobs.jobs.shared.architecture import Architecture
+from ckptjobs.jobs.shared.hf_target import is_derived
 from ckptjobs.layouts import wrappers
 
 _RIGHT_ORIGIN = "Name the origin that this model was trained from."

@@ -32,6 +32,6 @@ class Options(JobOptions):
 
 
 def run(options: Options, context: Context) -> Receipt | None:
-    from ckptjobs.jobs import broadcast_ranks
+    from ckptjobs.jobs.broadcast_load import ranks
 
-    return broadcast_ranks.run(options, context)
+    return ranks.run(options, context)

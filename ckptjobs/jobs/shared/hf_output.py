@@ -20,8 +20,8 @@ from ckptjobs.core.receipt import Source
 from ckptjobs.core.stored import whole_file
 from ckptjobs.core.values import cast, gap, same_bits
 from ckptjobs.formats import hf
-from ckptjobs.jobs import hf_config
-from ckptjobs.jobs.hf_target import Expected, Target, is_derived
+from ckptjobs.jobs.shared import hf_config
+from ckptjobs.jobs.shared.hf_target import Expected, Target, is_derived
 from ckptjobs.layouts import fp8
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
