@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 log = logging.getLogger("ckptjobs")
 
+_NUMBER = re.compile(r"([0-9]+)")
+
 
 class Refusal(Exception):
     """Bad input or options. Nothing was written, and the command exits with status 2."""
@@ -39,9 +41,11 @@ class Stopped(BaseException):
         self.signal = signal
 
 
-def natural(name: str) -> list[tuple[int, str]]:
+def natural(name: str) -> list[str]:
     """A sort key under which layer 2 comes before layer 10."""
-    return [(len(part) if index % 2 else 0, part) for index, part in enumerate(re.split(r"([0-9]+)", name))]
+    parts = _NUMBER.split(name)
+    parts[1::2] = [number.zfill(20) for number in parts[1::2]]
+    return [*parts, "", name]
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

@@ -3,8 +3,9 @@
 import os
 import resource
 import threading
+from collections.abc import Hashable
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
@@ -50,6 +51,8 @@ class Reader:
 
     def __init__(self, finishing: bool = True) -> None:
         self._finishing = finishing
+        self.notes: dict[Hashable, Any] = {}
+        """What a format has learnt from one record's headers and can use for the next."""
         self._lock = threading.Lock()
         self._stripes = [threading.Lock() for _ in range(61)]
         self._descriptors: dict[SourceFile, int] = {}

@@ -45,7 +45,7 @@ class _Chunk(Lazy):
         self._stored.fill(start, out, reader)
 
     def _open(self, reader: Reader) -> Lazy:
-        found = torch_file.read_tensor(self._where, reader)
+        found = torch_file.read_tensor(self._where, reader, self.shape)
         long_axes = [size for size in found.shape if size != 1]
         if found.dtype is not self.dtype or long_axes != [size for size in self.shape if size != 1]:
             raise self._where.file.damaged(f"{self._where.name} is {found}, but {INDEX} says {self}")

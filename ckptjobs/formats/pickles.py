@@ -203,6 +203,7 @@ class _Pickler(pickle._Pickler):
 
     write: Callable[[bytes], object]
     memoize: Callable[[object], None]
+    memo: dict[int, Any]
 
     def save_global(self, obj: Any, name: str | None = None) -> None:
         if not name_of(obj):
@@ -242,21 +243,36 @@ def dumps_quickly(tree: object, classes: Sequence[type[Foreign]]) -> bytes:
     return buffer.getvalue()
 
 
-def dumps(
-    tree: object,
-    protocol: int = 2,
-    substitute: Callable[[Any], Foreign | None] = lambda value: None,
-    persistent: Callable[[Any], object] = lambda value: None,
-) -> bytes:
-    """`substitute` may give a stand-in to write for a value, and `persistent` an id to write for it."""
+def dumps(tree: object, protocol: int, opcodes: Callable[[Any], bytes | None]) -> bytes:
+    """`opcodes` may give the bytes that stand for a value, made with `fragment`."""
 
     class Pickler(_Pickler):
-        def reducer_override(self, obj: Any) -> Any:
-            return super().reducer_override(substitute(obj) or obj)
-
-        def persistent_id(self, obj: Any) -> Any:
-            return persistent(obj)
+        def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+            if id(obj) in self.memo or (own := opcodes(obj)) is None:
+                return super().save(obj, save_persistent_id)  # type: ignore[misc,no-any-return]
+            self.write(own)
+            return self.memoize(obj)
 
     buffer = io.BytesIO()
     Pickler(buffer, protocol).dump(tree)
     return buffer.getvalue()
+
+
+def fragment(value: object, persistent: Callable[[Any], object]) -> bytes:
+    """Opcodes that leave the value on the stack of any pickle. `persistent` may give an id to write for a part."""
+
+    class Pickler(_Pickler):
+        def persistent_id(self, obj: Any) -> Any:
+            return persistent(obj)
+
+    buffer = io.BytesIO()
+    pickler = Pickler(buffer, 2)
+    pickler.fast = True  # no memo, whose indices would belong to this pickle alone
+    pickler.dump(value)
+    return buffer.getvalue()[2:-1]
+
+
+def text(value: str) -> bytes:
+    """The fragment for a string."""
+    data = value.encode()
+    return pickle.BINUNICODE + len(data).to_bytes(4, "little") + data

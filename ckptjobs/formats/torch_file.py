@@ -6,7 +6,7 @@ In a tree, dicts, lists, tuples and scalars are themselves, a tensor is a `Lazy`
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
 from pathlib import Path
@@ -16,15 +16,17 @@ from typing import Any, NamedTuple
 from ckptjobs.core import dtypes, limits
 from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.lazy import Lazy, Shape
 from ckptjobs.core.plan import File, Part
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import Record, SourceFile
 from ckptjobs.core.stored import Stored, checked_shape, row_strides
 from ckptjobs.formats import pickles, zips
-from ckptjobs.formats.pickles import Foreign, named
+from ckptjobs.formats.pickles import named
 
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
+_LONGEST_HEAD = 2048
+_KEY = "\0key\0"
 
 
 class Saved(Stored):
@@ -129,22 +131,38 @@ def read_record(where: Record, reader: Reader) -> TorchFile:
     return TorchFile(_tree(data, where.file, lambda key, size: archive.record(f"data/{key}")), _protocol(data))
 
 
-_SEEN_PICKLES: dict[bytes, tuple[str, Stored]] = {}
+class _Pattern(NamedTuple):
+    """An archive of one tensor that has been parsed."""
+
+    head: bytes
+    """All that comes before the data: the pickle, and the data's own header."""
+    crc_at: int
+    tensor: Stored
 
 
-def read_tensor(where: Record, reader: Reader) -> Stored:
-    """An archive of one tensor. Chunks of one shape have the same pickle, so each is parsed once."""
-    archive = _opened(where, reader)
-    data = archive.read("data.pkl")
-    if (seen := _SEEN_PICKLES.get(data)) is None:
-        tensor = _tree(data, where.file, lambda key, size: Record(where.file, 0, size, name=f"data/{key}"))
-        if not isinstance(tensor, Stored):
-            raise where.file.damaged(f"{where.name} is not a plain tensor")
-        seen = tensor.record.name, tensor
-        if len(_SEEN_PICKLES) < 1000 and len(data) < 1000:
-            _SEEN_PICKLES[data] = seen
-    name, like = seen
-    return Stored(archive.record(name), like.dtype, like.shape, like.strides, like.offset)
+def read_tensor(where: Record, reader: Reader, like_shape: Shape = ()) -> Stored:
+    """An archive of one tensor. One of the same size and head as an earlier one differs only in data and CRC.
+
+    `like_shape` keeps apart the patterns of tensors that are equally large.
+    """
+    known: _Pattern | None = reader.notes.get(kind := (where.size, like_shape))
+    if known and reader.bytes_at(where.file, where.start, len(known.head)) == known.head:
+        crc, like = int.from_bytes(reader.bytes_at(where.file, where.start + known.crc_at, 4), "little"), known.tensor
+        record = Record(where.file, where.start + len(known.head), like.record.size, crc, where.name)
+        return Stored(record, like.dtype, like.shape, like.strides, like.offset)
+    archive, names = _opened(where, reader), []
+
+    def record_of(key: str, size: int) -> Record:
+        names.append(f"data/{key}")
+        return replace(archive.record(names[-1]), name=where.name)
+
+    tensor = _tree(archive.read("data.pkl"), where.file, record_of)
+    if not isinstance(tensor, Stored) or len(names) != 1:
+        raise where.file.damaged(f"{where.name} is not a plain tensor")
+    if archive.entries["data.pkl"].offset < (length := tensor.record.start - where.start) <= _LONGEST_HEAD:
+        head = reader.bytes_at(where.file, where.start, length)
+        reader.notes[kind] = _Pattern(head, archive.entries[names[0]].crc_at, tensor)
+    return tensor
 
 
 def _read_unzipped(file: SourceFile, reader: Reader) -> TorchFile:
@@ -201,6 +219,34 @@ def leaves(tree: Any, where: Path) -> Iterator[tuple[tuple[Any, ...], Any]]:
     raise Refusal(where, cause, "Use a file as a trainer saves it.")
 
 
+class _Reference(NamedTuple):
+    """What a pickle holds in place of a storage."""
+
+    key: tuple[Any, ...]
+
+
+def _reference(key: str, dtype: DType, shape: Shape) -> _Reference:
+    if dtype.storage:
+        return _Reference(("storage", named("torch", dtype.storage), key, "cpu", prod(shape)))
+    return _Reference(("storage", named("torch.storage", "UntypedStorage"), key, "cpu", prod(shape) * dtype.size))
+
+
+@functools.lru_cache(1024)
+def _opcodes(dtype: DType, shape: Shape, grad: bool, parameter: bool, bare: bool) -> tuple[bytes, ...]:
+    """What rebuilds such a tensor, or its `bare` storage: the opcodes before the storage's key, and those after."""
+    made: Any = _reference(_KEY, dtype, shape)
+    if not bare:
+        strides = row_strides(tuple(max(size, 1) for size in shape))
+        args: tuple[Any, ...] = made, 0, (*shape,), strides, grad and not parameter, OrderedDict()
+        if dtype.storage:
+            made = named("torch._utils", "_rebuild_tensor_v2")(*args)
+        else:
+            made = named("torch._utils", "_rebuild_tensor_v3")(*args, named("torch", dtype.name))
+        made = named("torch._utils", "_rebuild_parameter")(made, grad, OrderedDict()) if parameter else made
+    opcodes = pickles.fragment(made, lambda value: value.key if isinstance(value, _Reference) else None)
+    return tuple(opcodes.split(pickles.text(_KEY)))
+
+
 def parts(tree: Any, *, protocol: int = 2, data: Mapping[Lazy, Lazy] | None = None) -> list[Part]:
     """The bytes of `torch.save(tree)`, with each tensor in row order in a storage of its own, on the CPU.
 
@@ -208,44 +254,23 @@ def parts(tree: Any, *, protocol: int = 2, data: Mapping[Lazy, Lazy] | None = No
     """
     records: list[tuple[str, bytes | Lazy]] = []
 
-    def substitute(value: Any) -> Foreign | None:
-        if not isinstance(value, Lazy):
-            return None
-        tensor = (data or {}).get(value, value)
-        grad, parameter = (value.requires_grad, value.parameter) if isinstance(value, Saved) else (False, False)
-        hooks: OrderedDict[str, Any] = OrderedDict()
-        strides = row_strides(tuple(max(size, 1) for size in tensor.shape))
-        args = _Contents(tensor), 0, (*tensor.shape,), strides, grad and not parameter, hooks
-        if tensor.dtype.storage:
-            made = named("torch._utils", "_rebuild_tensor_v2")(*args)
-        else:
-            made = named("torch._utils", "_rebuild_tensor_v3")(*args, named("torch", tensor.dtype.name))
-        return named("torch._utils", "_rebuild_parameter")(made, grad, OrderedDict()) if parameter else made
-
-    def persistent(value: Any) -> tuple[Any, ...] | None:
+    def opcodes(value: Any) -> bytes | None:
         if isinstance(value, _Storage):  # saved bare, or inside a kind of tensor that we only pass through
-            value = _Contents(Stored(value.record, value.dtype, (value.record.size // value.dtype.size,)))
-        if not isinstance(value, _Contents):
+            tensor: Lazy = Stored(value.record, value.dtype, (value.record.size // value.dtype.size,))
+        elif isinstance(value, Lazy):
+            tensor = (data or {}).get(value, value)
+        else:
             return None
-        key, tensor = str(len(records)), value.tensor
-        records.append((f"data/{key}", tensor))
-        if tensor.dtype.storage:
-            return "storage", named("torch", tensor.dtype.storage), key, "cpu", prod(tensor.shape)
-        return "storage", named("torch.storage", "UntypedStorage"), key, "cpu", tensor.nbytes
+        flags = (value.requires_grad, value.parameter) if isinstance(value, Saved) else (False, False)
+        records.append((f"data/{(key := len(records))}", tensor))
+        return pickles.text(str(key)).join(_opcodes(tensor.dtype, tensor.shape, *flags, isinstance(value, _Storage)))
 
     try:
-        pickled = pickles.dumps(tree, protocol, substitute, persistent)
+        pickled = pickles.dumps(tree, protocol, opcodes)
     except (RecursionError, PicklingError, TypeError, ValueError) as error:
         cause = f"it holds a value that cannot be written back ({type(error).__name__}: {str(error)[:200]})"
         raise Refusal("the checkpoint", cause, "Use a file as a trainer saves it.") from None
     return zips.archive([("data.pkl", pickled), ("byteorder", b"little"), *records, ("version", b"3\n")])
-
-
-@dataclass(frozen=True)
-class _Contents:
-    """The storage of a tensor being written."""
-
-    tensor: Lazy
 
 
 def file(name: str, tree: Any, *, protocol: int = 2, data: Mapping[Lazy, Lazy] | None = None) -> File:

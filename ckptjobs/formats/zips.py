@@ -33,6 +33,8 @@ class _Entry(NamedTuple):
     packed: int
     crc: int
     method: int
+    crc_at: int
+    """Where in the archive the directory gives the CRC."""
 
 
 class Archive:
@@ -81,7 +83,7 @@ class Archive:
             name = data[at + _CENTRAL.size : extra].partition(b"/")[2].decode("latin-1")
             sizes = fields[9], fields[8], fields[16]
             size, packed, offset = _widened(sizes, data[extra : extra + fields[11]]) if _FULL in sizes else sizes
-            entries[name] = _Entry(offset, size, packed, fields[7], fields[4])
+            entries[name] = _Entry(offset, size, packed, fields[7], fields[4], start + at + 16)
             at = extra + fields[11] + fields[12]
         return entries
 

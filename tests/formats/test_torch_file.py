@@ -166,3 +166,14 @@ def test_safetensors_agree_with_the_library_both_ways(tmp_path):
     for name, tensor in load_file(tmp_path / "out.safetensors").items():
         assert_same_bits(tensor, want.pop(name))
     assert not want
+
+
+def test_chunks_of_one_size_keep_their_own_strides_and_crcs(tmp_path):
+    want = {f"w{n}": torch.randn(6, 6).t() if n % 3 == 2 else torch.randn(6, 6) for n in range(8)}
+    folder = save_dcp(want, tmp_path / "in")
+    assert_reads_as(dcp.Checkpoint(folder), want)
+
+    data, raw = (folder / "__0_0.distcp").read_bytes(), want["w7"].numpy().tobytes()
+    (folder / "__0_0.distcp").write_bytes(data.replace(raw, raw[::-1]))
+    with pytest.raises(Refusal, match="w7 is corrupt"):
+        assert_reads_as(dcp.Checkpoint(folder), want)

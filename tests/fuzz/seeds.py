@@ -48,7 +48,7 @@ def make(home):
     archives = [_saved(tree), _saved(tree, pickle_protocol=4), rank_file]
     places = {"DCP_SHARDING_INFO": json.dumps({"a": {"saved_offsets": [0, 0]}, "b": {"saved_offsets": [0]}})}
     return {
-        "zip_records": [*archives, _saved(tree, _use_new_zipfile_serialization=False)],
+        "zip_records": [*archives, _saved(tensors["t"]), _saved(tree, _use_new_zipfile_serialization=False)],
         "pickles": [zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl") for data in archives],
         "dcp_metadata": [(home / "dcp" / ".metadata").read_bytes()],
         "safetensors_headers": [save({"a": torch.ones(2, 4), "b": torch.ones(4).half()}, places)[8:-40]],

@@ -10,6 +10,7 @@ import ckptjobs
 from ckptjobs.batch.manifest import parse as parse_manifest
 from ckptjobs.core.lazy import Lazy, regions
 from ckptjobs.core.reader import Reader
+from ckptjobs.core.sources import Record, SourceFile
 from ckptjobs.formats import dcp_safetensors, safetensors_file, torch_file, verl
 
 
@@ -28,6 +29,9 @@ def _read_and_lay_out(path):
 def zip_records(home, data):
     """A whole `torch.save` file, zipped or not."""
     (home / "file.pt").write_bytes(data)
+    with suppress(ckptjobs.Refusal), Reader() as reader:  # as a DCP chunk, whose second reading goes by the first
+        chunk = Record(SourceFile(home / "file.pt"), 0, len(data))
+        _read_some([torch_file.read_tensor(chunk, reader) for _ in range(2)])
     _read_and_lay_out(home / "file.pt")
 
 

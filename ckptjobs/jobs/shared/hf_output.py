@@ -114,11 +114,10 @@ def _require_places(tensors: Mapping[str, Lazy], shapes: Mapping[str, Any], targ
     doubt = (
         f" transformers could not help: {target.undecided.cause}. {target.undecided.fix}" if target.undecided else ""
     )
-    ordered = sorted(tensors, key=natural)
-    if wrong := [name for name in ordered if shapes.get(name, tensors[name].shape) != tensors[name].shape]:
+    if wrong := sorted((name for name, t in tensors.items() if shapes.get(name, t.shape) != t.shape), key=natural):
         both = (f"{name} ({list(tensors[name].shape)}, not {list(shapes[name])})" for name in wrong)
         raise Refusal(where, f"these tensors have other shapes than in {origin}: {some(both)}", RIGHT_ORIGIN + doubt)
-    if spare := [name for name in ordered if name not in shapes]:
+    if spare := sorted(tensors.keys() - shapes.keys(), key=natural):
         fix = f"{RIGHT_ORIGIN} To leave them out, add {as_flags('--drop', spare, shapes)}{doubt}"
         raise Refusal(where, f"{origin} has no place for these tensors: {some(spare)}", fix)
 
