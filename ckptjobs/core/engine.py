@@ -24,7 +24,7 @@ from ckptjobs.core.plan import File, Part, Trailer, Unit, size_of
 from ckptjobs.core.reader import BLOCK, Reader
 
 _ALIGN = 64
-_FLUSH_EVERY = 8 << 20
+_FLUSH_EVERY = 128 << 20
 
 
 class Destination(Protocol):
@@ -96,8 +96,10 @@ class _Slot:
 class _Output:
     """One file being appended to."""
 
-    def __init__(self, file: File, path: Path, descriptor: int) -> None:
-        self._path, self._descriptor = path, descriptor
+    def __init__(self, file: File, path: Path, closing: ExitStack) -> None:
+        self._path, self._descriptor = path, closing.enter_context(open(path, "wb", buffering=0)).fileno()  # noqa: SIM115
+        self._flusher = closing.enter_context(ThreadPoolExecutor(1))
+        self._flushing: Future[None] | None = None
         self._crcs: list[int] | None = [] if any(isinstance(part, Trailer) for part in file.parts) else None
         self._hash = xxh3_128()
         self._flushed = 0
@@ -125,14 +127,24 @@ class _Output:
             while len(data):
                 data = data[os.write(self._descriptor, data) :]
             end = block.position + block.size
-            if end - self._flushed >= _FLUSH_EVERY and hasattr(os, "posix_fadvise"):
-                # This starts the write-back, so the disk works while we copy and the last flush is short.
-                os.posix_fadvise(self._descriptor, self._flushed, end - self._flushed, os.POSIX_FADV_DONTNEED)
-                self._flushed = end
+            if end - self._flushed >= _FLUSH_EVERY and (self._flushing is None or self._flushing.done()):
+                self._await_flush()
+                self._flushing, self._flushed = self._flusher.submit(self._flush_behind, end), end
+
+    def _flush_behind(self, end: int) -> None:
+        """The disk works while we copy, so the last flush is short, and the output does not fill the page cache."""
+        os.fsync(self._descriptor)
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._descriptor, 0, end, os.POSIX_FADV_DONTNEED)
+
+    def _await_flush(self) -> None:
+        if self._flushing:
+            self._flushing.result()  # the kernel reports a failed write-back once, so no result may go unseen
 
     def flush(self) -> str:
         with self._naming_the_file():
             os.fsync(self._descriptor)
+            self._await_flush()
         return self._hash.hexdigest()
 
 
@@ -150,10 +162,7 @@ def write(units: Sequence[Unit], destination: Destination, workers: int, advance
     def write_unit(unit: Unit, slots: Sequence[_Slot]) -> None:
         ahead: deque[tuple[Sequence[_Block | None], Future[list[Array]]]] = deque()
         with ExitStack() as files:
-            outputs = []
-            for file in unit:
-                path = destination.partial(file)
-                outputs.append(_Output(file, path, files.enter_context(open(path, "wb", buffering=0)).fileno()))
+            outputs = [_Output(file, destination.partial(file), files) for file in unit]
             steps = zip_longest(*(_blocks(file, BLOCK // len(unit)) for file in unit))
             turn = count()
             while not stop.is_set():

@@ -1,5 +1,6 @@
 """What every job promises about its output folder, tried through `fsdp-to-hf`."""
 
+import errno
 import json
 import os
 import shutil
@@ -14,7 +15,7 @@ import pytest
 import xxhash
 
 import ckptjobs
-from ckptjobs.core import claim, receipt
+from ckptjobs.core import claim, engine, receipt
 from ckptjobs.core.errors import Busy
 from tests.fsdp.trainers import saved_pair
 from tests.helpers import assert_refused, assert_same_tensors, bits, cli, hf_weights, save_dcp, snapshot, words
@@ -135,6 +136,21 @@ def test_a_record_that_fails_its_crc_is_refused_unless_none_was_stored(job, tmp_
         assert_refused(result, "__0_0.distcp", "model.norm.weight", "CRC")
     assert (tmp_path / "out").exists() != stored_crc
     assert not list(tmp_path.glob(".out*"))
+
+
+def test_a_flush_that_fails_once_behind_the_writer_fails_the_job(job, tmp_path, monkeypatch):
+    failures, fsync = [OSError(errno.EIO, "Input/output error")], os.fsync
+
+    def failing_once(descriptor):
+        if failures:
+            raise failures.pop()
+        fsync(descriptor)
+
+    monkeypatch.setattr(engine, "_FLUSH_EVERY", 1000)
+    monkeypatch.setattr(os, "fsync", failing_once)
+    result = job()
+    assert result.status == 1 and "model.safetensors: Input/output error" in result.err
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
