@@ -1,6 +1,6 @@
 """Time each job that copies beside `cp`, on a model of Llama's proportions.
 
-    python benchmarks/jobs.py [--gb 4] [--rounds 3] [--folder DIR] [NAME ...]
+    python -m benchmarks.jobs [--gb 4] [--rounds 3] [--folder DIR] [NAME ...]
 
 It needs free disk of three times the size. The Hugging Face model is written by the safetensors library and the SAT
 and Megatron-LLM ranks by torch. DCP and Megatron inputs are what the jobs above them wrote. Each output of the
@@ -15,8 +15,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from meter import race
 from safetensors.torch import save_file
+
+from benchmarks.meter import race
 
 HIDDEN, INNER, HEADS, GROUPS, WORDS = 2048, 8192, 32, 8, 32768
 KEYS = HIDDEN // HEADS * GROUPS

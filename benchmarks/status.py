@@ -1,6 +1,6 @@
 """Time `status` and a `submit` with nothing to do, on a manifest whose items are all done.
 
-    python benchmarks/status.py [--items 1000] [--folder DIR]
+    python -m benchmarks.status [--items 1000] [--folder DIR]
 
 Each item is a real, tiny DCP checkpoint with a real output, receipt and ledger entry. Times include starting Python.
 """
