@@ -29,6 +29,8 @@ def outcome(work: Callable[[], int | None]) -> tuple[int, str]:
         what = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         if error.errno in _WRONG_PATH | _NOT_ALLOWED:
             return REFUSED, f"{what}.\nCheck the path{' and its permissions' if error.errno in _NOT_ALLOWED else ''}."
+        if error.errno is None:  # another program failed, and has said why
+            return FAILED, f"{what}.\nMend that, and run the same command again."
         mend = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the disk or the network"
         return FAILED, f"{what}.\n{mend}. {_GO_ON}"
     except MemoryError:
