@@ -10,7 +10,7 @@ from ckptjobs.core.values import cast
 from tests.helpers import assert_same_bits, bits
 
 
-@pytest.mark.parametrize(("source", "target"), itertools.permutations(["float16", "bfloat16", "float32"], 2))
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(["float16", "bfloat16", "float32"], 2)))
 def test_a_cast_gives_the_bits_of_torch_for_every_kind_of_value(source, target):
     patterns = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32)
     if source == "float32":  # each high half, with low halves at, below and above a tie
