@@ -2,8 +2,7 @@
 
     python -m benchmarks.moe [STEP ...] [--folder DIR]
 
-The model is a Qwen3-MoE of 48 layers and 128 experts: 4 GB in some 19,000 tensors. A dense Llama of 4 GB
-is there to compare. It needs 13 GB of disk.
+The model is a Qwen3-MoE of 48 layers and 128 experts: 4 GB in some 19,000 tensors. It needs 13 GB of disk.
 """
 
 import argparse
@@ -17,17 +16,6 @@ from benchmarks import meter, synthetic_megatron
 
 CKPTJOBS = [sys.executable, "-m", "ckptjobs"]
 TO_HF = [*CKPTJOBS, "megatron-to-hf", "--load", "in", "--hf-checkpoint", "origin", "--output-dir", "out"]
-LLAMA: dict[str, object] = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "dtype": "bfloat16",
-    "num_hidden_layers": 8,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 32000,
-}
 
 
 def qwen3_moe(layers: int, hidden: int, width: int) -> dict[str, object]:
@@ -48,17 +36,22 @@ def qwen3_moe(layers: int, hidden: int, width: int) -> dict[str, object]:
     }
 
 
-def copying(root: Path, name: str, config: dict[str, object], ep: int) -> None:
-    synthetic_megatron.write(config, root, sparse=False)
-    meter.race(f"{name}: megatron-to-hf", TO_HF, root)
+def to_hf(root: Path) -> None:
+    synthetic_megatron.write(qwen3_moe(48, 512, 208), root, sparse=False)
+    meter.race("megatron-to-hf", TO_HF, root)
+
+
+def to_megatron(root: Path) -> None:
+    synthetic_megatron.write(qwen3_moe(48, 512, 208), root, sparse=False)
+    meter.timed(TO_HF, root)
     model = (root / "out").rename(root / "model")
     folders = ["--input-dir", "in", "--output-dir", "out"]
-    legacy = [*folders, "--format", "legacy", "--target-tp", "2", "--target-pp", "2", "--target-ep", str(ep)]
-    meter.race(f"{name}: megatron-reshard to legacy", [*CKPTJOBS, "megatron-reshard", *legacy], root)
+    legacy = [*folders, "--format", "legacy", "--target-tp", "2", "--target-pp", "2", "--target-ep", "4"]
+    meter.race("megatron-reshard to legacy", [*CKPTJOBS, "megatron-reshard", *legacy], root)
     shutil.rmtree(root / "in")
     model.rename(root / "in")
-    meter.race(f"{name}: hf-to-megatron", [*CKPTJOBS, "hf-to-megatron", *folders], root)
-    meter.race(f"{name}: hf-to-megatron to legacy", [*CKPTJOBS, "hf-to-megatron", *legacy], root)
+    meter.race("hf-to-megatron", [*CKPTJOBS, "hf-to-megatron", *folders], root)
+    meter.race("hf-to-megatron to legacy", [*CKPTJOBS, "hf-to-megatron", *legacy], root)
 
 
 def cpu_seconds() -> float:
@@ -77,8 +70,8 @@ def planning(root: Path, layers: int) -> None:
 STEPS = {
     "20000": lambda root: planning(root, 51),
     "200000": lambda root: planning(root, 510),
-    "moe": lambda root: copying(root, "MoE", qwen3_moe(48, 512, 208), ep=4),
-    "dense": lambda root: copying(root, "dense", LLAMA, ep=1),
+    "to-hf": to_hf,
+    "to-megatron": to_megatron,
 }
 
 if __name__ == "__main__":
