@@ -17,6 +17,7 @@ from ckptjobs.core.reader import BLOCK, Reader
 Shape = tuple[int, ...]
 
 _SMALL_RUN = 32 << 10  # bytes below which it is quicker to read many runs at once and sort them in memory
+_SORTED_AT_ONCE = BLOCK // 4
 
 
 def replaced(values: Shape, axis: int, value: int) -> Shape:
@@ -203,7 +204,13 @@ class _Taken(Lazy):
             for first, stop in pairwise([0, *breaks.tolist(), len(wanted)]):
                 self.source.fill(replaced(start, axis, int(wanted[first])), along(out, axis, first, stop), reader)
             return
-        # Many short runs, as in a rotary reordering: read each cluster of nearby rows once.
+        for corner, shape in regions(out.shape, _SORTED_AT_ONCE // out.itemsize):
+            self._sort(tuple(map(int.__add__, start, corner)), _window(out, corner, shape), reader)
+
+    def _sort(self, start: Shape, out: Array, reader: Reader) -> None:
+        """For many short runs, as in a rotary reordering: read each cluster of nearby rows once."""
+        axis = self.axis
+        wanted = self.indices[start[axis] : start[axis] + out.shape[axis]]
         ordered = np.sort(wanted)
         gaps = np.flatnonzero(np.diff(ordered) > 4) + 1
         firsts, lasts = ordered[np.r_[0, gaps]], ordered[np.r_[gaps - 1, -1]]

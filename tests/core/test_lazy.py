@@ -106,6 +106,7 @@ def test_any_region_of_any_tree_equals_numpy(tmp_path, monkeypatch, seed):
         monkeypatch.setattr(stored, "_SKIP", 24)
         monkeypatch.setattr(stored, "_TILE", 2)
         monkeypatch.setattr(lazy, "_SMALL_RUN", 16)
+        monkeypatch.setattr(lazy, "_SORTED_AT_ONCE", 32)
     for round_ in range(40):
         (folder := tmp_path / str(round_)).mkdir()
         maker = Maker(folder, [seed, round_])
