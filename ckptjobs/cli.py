@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import gc
 import os
 import resource
 import signal
@@ -119,4 +120,7 @@ def program() -> NoReturn:
     with suppress(ValueError, OSError):  # a checkpoint has a file for each rank, and reopening them is slow
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    sys.exit(main(sys.argv[1:]))
+    gc.set_threshold(100_000)  # imports and plans make many objects and few cycles
+    status = main(sys.argv[1:])
+    gc.freeze()  # Python need not search them on its way out
+    sys.exit(status)
