@@ -1,6 +1,6 @@
 """Time each job that copies beside `cp`, on a model of Llama's proportions.
 
-    python -m benchmarks.jobs [--gb 4] [--rounds 3] [--folder DIR] [NAME ...]
+    python -m benchmarks.jobs [--gb 4] [--rounds 3] [--cold] [--folder DIR] [NAME ...]
 
 It needs free disk of three times the size. The Hugging Face model is written by the safetensors library and the SAT
 and Megatron-LLM ranks by torch. DCP and Megatron inputs are what the jobs above them wrote. Each output of the
@@ -116,6 +116,7 @@ def main():
     parser.add_argument("names", nargs="*", default=[""], help="only the lines whose name begins so")
     parser.add_argument("--gb", type=float, default=4)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cold", action="store_true", help="read the input from the disk, not the page cache")
     parser.add_argument("--folder")
     chosen = parser.parse_args()
     layers = 2 * max(2, round((chosen.gb - 0.27) / 0.1216 / 2))
@@ -126,7 +127,7 @@ def main():
         for name in (name for name in TRACKS if name.startswith(tuple(chosen.names))):
             if prepared != TRACKS[name][0]:
                 prepare(root, prepared := TRACKS[name][0], layers)
-            race(name, command(name), root, chosen.rounds)
+            race(name, command(name), root, chosen.rounds, chosen.cold)
             if prepared not in ("sat", "megatron-llm") and "float16" not in name:
                 subprocess.run(["ckptjobs", "diff", "hf", "out"], cwd=root, check=True, stdout=subprocess.DEVNULL)
 

@@ -1,4 +1,4 @@
-"""Timing a command beside `cp`: flushing included, input in the page cache, rounds interleaved, best round counted."""
+"""Timing a command beside `cp`: flushing included, rounds interleaved, best round counted."""
 
 import os
 import shutil
@@ -31,9 +31,23 @@ def timed(command: list[str], root: Path) -> tuple[float, float]:
     return seconds, int(done.stdout) / 1024
 
 
-def race(name: str, command: list[str], root: Path, rounds: int = 3) -> tuple[float, float]:
+def evict(folder: Path) -> None:
+    """Take a folder's files out of the page cache."""
+    os.sync()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def race(name: str, command: list[str], root: Path, rounds: int = 3, cold: bool = False) -> tuple[float, float]:
     """Print and give the ratio of the command's time to that of copying `root/in`, and its peak MiB."""
-    results = [(timed(["cp", "-r", "--reflink=never", "in", "out"], root), timed(command, root)) for _ in range(rounds)]
+
+    def turn(contestant: list[str]) -> tuple[float, float]:
+        if cold:
+            evict(root / "in")
+        return timed(contestant, root)
+
+    results = [(turn(["cp", "-r", "--reflink=never", "in", "out"]), turn(command)) for _ in range(rounds)]
     copy, ours = (min(pair[side][0] for pair in results) for side in (0, 1))
     peak = max(pair[1][1] for pair in results)
     print(f"{name:40} {ours:6.2f} s   cp {copy:6.2f} s   {ours / copy:5.2f} x cp   {peak:5.0f} MiB", flush=True)

@@ -24,7 +24,7 @@ from ckptjobs.core.plan import File, Part, Trailer, Unit, size_of
 from ckptjobs.core.reader import BLOCK, Reader
 
 _ALIGN = 64
-_FLUSH_EVERY = 128 << 20
+_RELEASE_EVERY = 32 << 20
 
 
 class Destination(Protocol):
@@ -98,11 +98,11 @@ class _Output:
 
     def __init__(self, file: File, path: Path, closing: ExitStack) -> None:
         self._path, self._descriptor = path, closing.enter_context(open(path, "wb", buffering=0)).fileno()  # noqa: SIM115
-        self._flusher = closing.enter_context(ThreadPoolExecutor(1))
-        self._flushing: Future[None] | None = None
+        self._behind = closing.enter_context(ThreadPoolExecutor(1))
+        self._releasing: Future[None] | None = None
         self._crcs: list[int] | None = [] if any(isinstance(part, Trailer) for part in file.parts) else None
         self._hash = xxh3_128()
-        self._flushed = 0
+        self._released = 0
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -126,25 +126,21 @@ class _Output:
         with self._naming_the_file():
             while len(data):
                 data = data[os.write(self._descriptor, data) :]
-            end = block.position + block.size
-            if end - self._flushed >= _FLUSH_EVERY and (self._flushing is None or self._flushing.done()):
-                self._await_flush()
-                self._flushing, self._flushed = self._flusher.submit(self._flush_behind, end), end
+        end = block.position + block.size
+        if end - self._released >= _RELEASE_EVERY and (self._releasing is None or self._releasing.done()):
+            self._releasing, self._released = self._behind.submit(self._release, end), end
 
-    def _flush_behind(self, end: int) -> None:
-        """The disk works while we copy, so the last flush is short, and the output does not fill the page cache."""
-        os.fsync(self._descriptor)
+    def _release(self, end: int) -> None:
+        """Start writing pages back, and drop those that are written, so the disk works while we copy.
+
+        It is only advice: `flush` reports a failed write-back. An fsync here would hold up reads from the same disk.
+        """
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._descriptor, 0, end, os.POSIX_FADV_DONTNEED)
-
-    def _await_flush(self) -> None:
-        if self._flushing:
-            self._flushing.result()  # the kernel reports a failed write-back once, so no result may go unseen
 
     def flush(self) -> str:
         with self._naming_the_file():
             os.fsync(self._descriptor)
-            self._await_flush()
         return self._hash.hexdigest()
 
 

@@ -138,7 +138,7 @@ def test_a_record_that_fails_its_crc_is_refused_unless_none_was_stored(job, tmp_
     assert not list(tmp_path.glob(".out*"))
 
 
-def test_a_flush_that_fails_once_behind_the_writer_fails_the_job(job, tmp_path, monkeypatch):
+def test_a_write_back_error_that_the_kernel_reports_once_fails_the_job(job, tmp_path, monkeypatch):
     failures, fsync = [OSError(errno.EIO, "Input/output error")], os.fsync
 
     def failing_once(descriptor):
@@ -146,7 +146,7 @@ def test_a_flush_that_fails_once_behind_the_writer_fails_the_job(job, tmp_path, 
             raise failures.pop()
         fsync(descriptor)
 
-    monkeypatch.setattr(engine, "_FLUSH_EVERY", 1000)
+    monkeypatch.setattr(engine, "_RELEASE_EVERY", 1000)
     monkeypatch.setattr(os, "fsync", failing_once)
     result = job()
     assert result.status == 1 and "model.safetensors: Input/output error" in result.err
