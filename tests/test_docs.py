@@ -9,7 +9,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_options_page_is_what_the_code_says():
-    assert (ROOT / "docs" / "options.md").read_text() == runpy.run_path(ROOT / "docs" / "options.py")["page"]()
+    assert (ROOT / "docs" / "options.md").read_text() == runpy.run_path(f"{ROOT}/docs/options.py")["page"]()
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
