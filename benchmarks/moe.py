@@ -65,9 +65,12 @@ def planning(root: Path, layers: int) -> None:
     seconds, mib = meter.timed([*TO_HF, "--dry-run"], root)
     each = (cpu_seconds() - before) / chunks * 1e6
     print(f"planning {chunks:7} chunks {seconds:8.2f} s   {each:4.0f} µs of CPU a chunk   {mib:5.0f} MiB")
+    seconds, mib = meter.timed([*CKPTJOBS, "inspect", "in"], root)
+    print(f"inspect  {chunks:7} chunks {seconds:8.2f} s   {mib:5.0f} MiB")
 
 
 STEPS = {
+    "2000": lambda root: planning(root, 5),
     "20000": lambda root: planning(root, 51),
     "200000": lambda root: planning(root, 510),
     "to-hf": to_hf,

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.receipt import Iteration
-from ckptjobs.formats import dcp, dcp_safetensors, fsdp, hf, runs, safetensors_file, verl
+from ckptjobs.formats import dcp, dcp_safetensors, fsdp, hf, megatron, runs, safetensors_file, verl
 from ckptjobs.jobs.shared import fsdp_model, megatron_llm_model, megatron_model, sat_model
 from ckptjobs.jobs.shared.hf_target import Target
 from ckptjobs.layouts import wrappers
@@ -70,6 +70,14 @@ def _fsdp(save: runs.Save) -> Checkpoint:
     return Checkpoint(save, "fsdp", lambda: found.tensors, describe, lambda: found.copies)
 
 
+def _megatron(save: runs.Save) -> Checkpoint:
+    """It needs no `copies`: reading the tensors compares them."""
+    found = cache(lambda: megatron.read(save))
+    return Checkpoint(
+        save, "megatron", lambda: megatron_model.tensors(found()), lambda: megatron_model.describe(found())
+    )
+
+
 def _hf(save: runs.Save) -> Checkpoint:
     model = hf.Model(save.folder)
 
@@ -90,8 +98,8 @@ def read(path: Path, iteration: Iteration | None = None) -> Checkpoint:
     for kind, model in (("sat", sat_model), ("megatron-llm", megatron_llm_model)):
         if model.recognises(save):
             return _ranks(save, kind, model)
-    if megatron_model.is_megatron(save):  # reading it compares the ranks' copies already
-        return Checkpoint(save, "megatron", lambda: megatron_model.tensors(save), lambda: megatron_model.describe(save))
+    if megatron_model.is_megatron(save):
+        return _megatron(save)
     sharded = dcp.index_files(save.folder) or verl.world_sizes(save.names) or dcp_safetensors.ranks_in(save.names)
     if not sharded and hf.CONFIG in save.names:
         return _hf(save)

@@ -14,7 +14,7 @@ import torch
 from torch.distributed.checkpoint import DefaultSavePlanner
 
 from ckptjobs.core.values import same_bits
-from ckptjobs.formats import runs
+from ckptjobs.formats import megatron, runs
 from ckptjobs.jobs.shared import megatron_model
 from tests.helpers import assert_refused, tiny_model, words
 from tests.megatron.writer import EMBEDDING, OUTPUT, save_megatron
@@ -96,7 +96,7 @@ def test_the_tracker_chooses_and_ckpt_step_overrides_it(trained, run):
 def test_all_formats_and_degrees_read_as_the_same_named_tensors(trained, tmp_path):
     layouts = [{}, {"format": "legacy", "tp": 2, "pp": 2, "ep": 3, "experts": "sequential"}, {"format": "fsdp_dtensor"}]
     saves = [runs.choose(save_megatron(trained("moe").model, tmp_path / str(n), **x)) for n, x in enumerate(layouts)]
-    first, *others = map(megatron_model.tensors, saves)
+    first, *others = (megatron_model.tensors(megatron.read(save)) for save in saves)
 
     assert first[EMBEDDING].shape == (101, 24)
     for other in others:
@@ -105,8 +105,8 @@ def test_all_formats_and_degrees_read_as_the_same_named_tensors(trained, tmp_pat
     assert all(map(megatron_model.is_megatron, saves))
     assert not megatron_model.is_megatron(runs.choose(trained("moe").origin))
     described = {"format": "legacy", "tp": 2, "pp": 2, "ep": 3, "family": "qwen3_moe", "optimizer_bytes": 0}
-    assert megatron_model.describe(saves[1]) == described
-    assert megatron_model.describe(saves[2])["optimizer_bytes"] > 4 * sum(
+    assert megatron_model.describe(megatron.read(saves[1])) == described
+    assert megatron_model.describe(megatron.read(saves[2]))["optimizer_bytes"] > 4 * sum(
         map(torch.numel, trained("moe").model.parameters())
     )
 

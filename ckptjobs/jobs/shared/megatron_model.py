@@ -42,9 +42,8 @@ _GUESSES = (
 )
 
 
-def describe(save: Save) -> dict[str, Any]:
+def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     """From headers alone. A degree is None where the checkpoint does not say, and the family is a guess."""
-    checkpoint = megatron.read(save)
     saved = "\n".join(checkpoint.saved_names())
     return {
         "format": checkpoint.format,
@@ -54,9 +53,8 @@ def describe(save: Save) -> dict[str, Any]:
     }
 
 
-def tensors(save: Save) -> dict[str, Lazy]:
+def tensors(checkpoint: Checkpoint) -> dict[str, Lazy]:
     """Whole tensors under the canonical names, the same for all formats and degrees."""
-    checkpoint = megatron.read(save)
     weights = checkpoint.weights()
     words = count_in(checkpoint.args, "vocab_size", checkpoint.folder)
     for name in weights.keys() & {names.EMBEDDING, names.OUTPUT}:
