@@ -166,9 +166,19 @@ def end_of(data: bytes, position: int = 0) -> int:
     raise CutShort("it ends too soon")
 
 
+class _Whole(io.BytesIO):
+    """Shows the unpickler all bytes at once, so that it meets the opcodes that `end_of` checked.
+
+    Reading frame by frame, it would skip the rest of a frame that ends inside an opcode.
+    """
+
+    def peek(self, _: int) -> bytes:
+        return self.getvalue()[self.tell() :]
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, builders: Builders, persistent: Callable[[Any], object] | None) -> None:
-        super().__init__(io.BytesIO(data), encoding="utf-8")
+        super().__init__(_Whole(data), encoding="utf-8")
         self._builders, self._persistent = {**_PLAIN, **builders}, persistent
         self._seen: set[tuple[str, str]] = set()
 
