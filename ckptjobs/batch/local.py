@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -16,6 +17,18 @@ from ckptjobs.batch.survey import Row
 from ckptjobs.batch.task import Task, outside_any_job, sharing_claim
 
 _NO_TIME_LIMIT = 100 * 365 * 24 * 60  # minutes; the executor must have some limit
+
+
+@contextmanager
+def _interruptible_children() -> Iterator[None]:
+    """The executor cancels with SIGINT, which a shell's background job ignores. A handler is not inherited."""
+    if ignored := signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        yield
+    finally:
+        if ignored:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 @contextmanager
@@ -35,7 +48,7 @@ def converting(ledger: Ledger, row: Row) -> Iterator[None]:
     with sharing_claim(ledger.live, record.attempt):
         ledger.put(record)
         ledger.save()
-        with outside_any_job():
+        with outside_any_job(), _interruptible_children():
             job = executor.submit(Task(row.item, record, logs, live=ledger.live))
         try:
             ledger.put(replace(record, jobs=(job.job_id,)))

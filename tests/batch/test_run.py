@@ -226,10 +226,13 @@ def test_verify_keeps_a_bad_output_from_being_published(project):
     assert project.conversions() == 2
 
 
-def test_a_stopped_run_leaves_its_item_pending_and_the_next_resumes(project, gate):
+@pytest.mark.parametrize("on_sigint", [signal.default_int_handler, signal.SIG_IGN], ids=["foreground", "background"])
+def test_a_stopped_run_leaves_its_item_pending_and_the_next_resumes(project, gate, on_sigint):
     project.save(100)
     project.write(options={"max_shard_size": "10kB"})
+    before = signal.signal(signal.SIGINT, on_sigint)
     first = project.start("run")
+    signal.signal(signal.SIGINT, before)
     (worker,) = gate.wait_for(1)
     assert project.states() == {100: "running"}
     assert "nothing to convert" in project.ok("run").out
