@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from submitit import LocalExecutor
@@ -15,20 +15,15 @@ from ckptjobs.batch import attempts, container
 from ckptjobs.batch.ledger import Ledger, Note, note_path
 from ckptjobs.batch.survey import Row
 from ckptjobs.batch.task import Task, outside_any_job, sharing_claim
+from ckptjobs.core import signals
 
 _NO_TIME_LIMIT = 100 * 365 * 24 * 60  # minutes; the executor must have some limit
 
 
-@contextmanager
-def _interruptible_children() -> Iterator[None]:
-    """The executor cancels with SIGINT, which a shell's background job ignores. A handler is not inherited."""
-    if ignored := signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
-        signal.signal(signal.SIGINT, lambda *_: None)
-    try:
-        yield
-    finally:
-        if ignored:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _interruptible_children() -> AbstractContextManager[None]:
+    """The executor cancels with SIGINT, which a shell's background job ignores, and so would its children."""
+    ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+    return signals.handled(signal.SIGINT, signals.shrug) if ignored else nullcontext()
 
 
 @contextmanager

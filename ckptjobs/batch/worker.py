@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,8 @@ def main(text: str) -> int:
         status, ending, message = judged(lambda: _convert(text))
         if message:
             log.error("%s", message)
-    print(f"\n{REPORT}{json.dumps([ending, message])}", flush=True)
+    with suppress(BrokenPipeError):  # the task was stopped too, and no longer listens
+        print(f"\n{REPORT}{json.dumps([ending, message])}", flush=True)
     return status
 
 

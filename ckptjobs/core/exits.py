@@ -6,8 +6,8 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 
+from ckptjobs.core import signals
 from ckptjobs.core.errors import Difference, Refusal, Stopped, log
 
 DONE, FAILED, REFUSED = 0, 1, 2
@@ -45,23 +45,19 @@ class _Plain(logging.Formatter):
         return f"ckptjobs: {'warning: ' * (record.levelno == logging.WARNING)}{record.getMessage()}"
 
 
-def _stop(number: int, _: FrameType | None) -> None:
-    raise Stopped(number)
-
-
 @contextmanager
 def as_a_program() -> Iterator[None]:
     """Send our log to standard error, and let SIGTERM unwind the stack as Ctrl-C does."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Plain())
-    before = log.level, log.propagate, signal.signal(signal.SIGTERM, _stop)
+    before = log.level, log.propagate
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        yield
+        with signals.waking_the_main_thread(), signals.handled(signal.SIGTERM, signals.stop):
+            yield
     finally:
         log.removeHandler(handler)
         log.setLevel(before[0])
         log.propagate = before[1]
-        signal.signal(signal.SIGTERM, before[2])

@@ -5,7 +5,9 @@ from tests.batch.project import FAULTS, Gate, Project
 
 @pytest.fixture
 def project(tmp_path):
-    return Project(tmp_path / "a team's project")
+    project = Project(tmp_path / "a team's project")
+    yield project
+    print(project.logs())  # pytest shows this if the test failed
 
 
 @pytest.fixture

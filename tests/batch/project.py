@@ -65,9 +65,11 @@ class Project:
 
     def ok(self, command, *args, **flags):
         result = self(command, *args, **flags)
-        logs = "\n".join(path.read_text() for path in self.home.glob("state/*/logs/*/*.out")) if result.status else ""
-        assert result.status == 0, f"{result.out}{result.err}{logs}"
+        assert result.status == 0, f"{result.out}{result.err}{self.logs()}"
         return result
+
+    def logs(self):
+        return "\n".join(path.read_text(errors="replace") for path in self.home.glob("state/*/logs/*/*.out"))
 
     def line(self, command, *args, **flags):
         return [sys.executable, "-m", "ckptjobs", *words(command, self.manifest, *args, **flags)]
@@ -92,7 +94,7 @@ class Project:
 
     def conversions(self):
         """How many times a worker was started."""
-        return sum(path.read_text().count(": fsdp-to-hf of ") for path in self.home.glob("state/*/logs/*/*.out"))
+        return self.logs().count(": fsdp-to-hf of ")
 
     def after_calls(self):
         log = self.home / "after.log"

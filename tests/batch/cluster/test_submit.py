@@ -1,6 +1,7 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -92,15 +93,23 @@ def test_cancel_stops_running_and_queued_items_and_the_next_submit_resumes(proje
     assert "resuming" in project.ok("logs", "dense", 200).out
 
 
-@pytest.mark.parametrize("cause", ["time limit", "preemption"])
+def warn_another_thread(worker):
+    """Slurm's warning may go to any thread of the task, which is the worker's parent. `kill` can name the thread."""
+    task = Path(f"/proc/{worker}/stat").read_text().rpartition(")")[2].split()[1]
+    os.kill(int(max(set(os.listdir(f"/proc/{task}/task")) - {task})), signal.SIGUSR2)
+
+
+@pytest.mark.parametrize("cause", ["time limit", "warning to another thread", "preemption"])
 def test_a_job_that_is_stopped_is_requeued_and_resumes(project, gate, cause):
     project.save(100)
     project.write(slurm={"time": 1 if cause == "time limit" else 60, "retries": 0}, options=SHARDS, after=RECORD_AFTER)
     project.ok("submit")
-    gate.wait_for(1)
+    (worker,) = gate.wait_for(1)
     job = project.item(100)["job_id"]
     if cause == "preemption":
         slurm("scontrol", "requeue", job)
+    elif cause != "time limit":
+        warn_another_thread(worker)
 
     until(lambda: queue("%T") == ["PENDING"])
     assert project.states() == {100: "queued"}
@@ -109,7 +118,8 @@ def test_a_job_that_is_stopped_is_requeued_and_resumes(project, gate, cause):
 
     project.assert_converted(100)
     assert (project.item(100)["job_id"], len(project.after_calls())) == (job, 1)
-    assert "resuming" in project.ok("logs", "dense").out
+    log = project.ok("logs", "dense").out
+    assert "resuming" in log and "Traceback" not in log
 
 
 def test_a_machines_failure_is_requeued_up_to_the_limit(project, fill_disk):

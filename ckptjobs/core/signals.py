@@ -1,0 +1,61 @@
+"""Making a signal stop the program: at once, and once only."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from ckptjobs.core.errors import Stopped
+
+_NUDGE = signal.SIGURG  # does nothing by default, and nothing else here uses it
+_END = 0  # no signal has this number
+
+
+@contextmanager
+def handled(number: int, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
+def shrug(number: int, frame: FrameType | None) -> None:
+    """Unlike SIG_IGN, this is not inherited by children, and it interrupts a system call."""
+
+
+def stop(number: int, frame: FrameType | None) -> None:
+    """Unwind the stack as Ctrl-C does. Both Slurm and a task signal the worker, so a repeat must not unwind again."""
+    signal.signal(number, shrug)
+    raise Stopped(number)
+
+
+@contextmanager
+def waking_the_main_thread() -> Iterator[None]:
+    """Interrupt whatever the main thread waits for, when any thread takes a signal.
+
+    Only the main thread runs Python's handlers, and it sleeps through a signal that the kernel gives to another.
+    The kernel does so when two signals come together, as Slurm's do: it sends SIGCONT just ahead of each.
+    """
+    main, (reading, writing) = threading.get_ident(), os.pipe()
+    os.set_blocking(writing, False)
+
+    def relay() -> None:
+        while (number := os.read(reading, 1)[0]) != _END:
+            if number != _NUDGE:
+                signal.pthread_kill(main, _NUDGE)
+
+    thread = threading.Thread(target=relay, daemon=True)
+    with handled(_NUDGE, shrug):
+        thread.start()
+        before = signal.set_wakeup_fd(writing)
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(before)
+            os.write(writing, bytes([_END]))  # closing is not enough: a forked child may hold the pipe open
+            thread.join()
+            os.close(reading)
+            os.close(writing)
