@@ -27,6 +27,7 @@ class Checkpoint:
     """`format`, and what is known of `tp`, `pp`, `ep`, `ranks`, `family` and `optimizer_bytes`."""
     copies: Callable[[], Mapping[str, list[Lazy]]] = field(default=dict)
     """What other ranks hold of the tensors that are replicated."""
+    read_as_hf: Callable[[Target, str | None], Tensors] | None = None
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -34,15 +35,10 @@ class Checkpoint:
 
     def as_hf(self, target: Target, prefix: str | None) -> Tensors:
         """The model's tensors under the names that the origin has on disk."""
-        if self.kind == "megatron":
-            return megatron_model.as_hf(self.save, target.origin.config, target.origin.headers)
-        if self.kind == "fsdp":
-            found = fsdp_model.find(self.tensors, target, prefix, self.save.folder)
-            return fsdp_model.to_disk(found, found.tensors, target) | {n: self.tensors[n] for n in found.match.beside}
-        if self.kind != "hf":
+        if self.read_as_hf is None:
             cause = f"a {self.kind} checkpoint has no Hugging Face names"
             raise Refusal(self.save.folder, cause, "Use it with a checkpoint of its own kind, and without an origin.")
-        return self.tensors
+        return self.read_as_hf(target, prefix)
 
 
 def _bytes_under(paths: list[Path]) -> int:
@@ -67,14 +63,27 @@ def _fsdp(save: runs.Save) -> Checkpoint:
             "model": {name: t for name, t in found.headers.items() if not wrappers.is_trainer_state(name)},
         }
 
-    return Checkpoint(save, "fsdp", lambda: found.tensors, describe, lambda: found.copies)
+    def as_hf(target: Target, prefix: str | None) -> Tensors:
+        model = fsdp_model.find(found.tensors, target, prefix, save.folder)
+        return fsdp_model.to_disk(model, model.tensors, target) | {n: found.tensors[n] for n in model.match.beside}
+
+    return Checkpoint(save, "fsdp", lambda: found.tensors, describe, lambda: found.copies, as_hf)
 
 
 def _megatron(save: runs.Save) -> Checkpoint:
     """It needs no `copies`: reading the tensors compares them."""
     found = cache(lambda: megatron.read(save))
+
+    def as_hf(target: Target, prefix: str | None) -> Tensors:
+        origin = target.origin
+        return megatron_model.convert(found(), origin.config, "the Hugging Face model", on_disk=origin.headers).tensors
+
     return Checkpoint(
-        save, "megatron", lambda: megatron_model.tensors(found()), lambda: megatron_model.describe(found())
+        save,
+        "megatron",
+        lambda: megatron_model.tensors(found()),
+        lambda: megatron_model.describe(found()),
+        read_as_hf=as_hf,
     )
 
 
@@ -84,12 +93,15 @@ def _hf(save: runs.Save) -> Checkpoint:
     def describe() -> dict[str, Any]:
         return {"format": "hf", "family": model.config.get("model_type")}
 
-    return Checkpoint(save, "hf", lambda: model.require_tensors("there is nothing to read"), describe)
+    def tensors() -> Tensors:
+        return model.require_tensors("there is nothing to read")
+
+    return Checkpoint(save, "hf", tensors, describe, read_as_hf=lambda *_: tensors())
 
 
 def _adapter(save: runs.Save) -> Checkpoint:
     tensors = safetensors_file.read(save.folder / hf.ADAPTER_WEIGHTS).tensors
-    return Checkpoint(save, "hf", lambda: tensors, lambda: {"format": "peft"})
+    return Checkpoint(save, "hf", lambda: tensors, lambda: {"format": "peft"}, read_as_hf=lambda *_: tensors)
 
 
 def read(path: Path, iteration: Iteration | None = None) -> Checkpoint:
@@ -98,7 +110,7 @@ def read(path: Path, iteration: Iteration | None = None) -> Checkpoint:
     for kind, model in (("sat", sat_model), ("megatron-llm", megatron_llm_model)):
         if model.recognises(save):
             return _ranks(save, kind, model)
-    if megatron_model.is_megatron(save):
+    if megatron.is_megatron(save):
         return _megatron(save)
     sharded = dcp.index_files(save.folder) or verl.world_sizes(save.names) or dcp_safetensors.ranks_in(save.names)
     if not sharded and hf.CONFIG in save.names:

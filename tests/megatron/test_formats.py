@@ -102,8 +102,8 @@ def test_all_formats_and_degrees_read_as_the_same_named_tensors(trained, tmp_pat
     for other in others:
         assert other.keys() == first.keys()
         assert all(same_bits(other[name], first[name]) for name in first)
-    assert all(map(megatron_model.is_megatron, saves))
-    assert not megatron_model.is_megatron(runs.choose(trained("moe").origin))
+    assert all(map(megatron.is_megatron, saves))
+    assert not megatron.is_megatron(runs.choose(trained("moe").origin))
     described = {"format": "legacy", "tp": 2, "pp": 2, "ep": 3, "family": "qwen3_moe", "optimizer_bytes": 0}
     assert megatron_model.describe(megatron.read(saves[1])) == described
     assert megatron_model.describe(megatron.read(saves[2]))["optimizer_bytes"] > 4 * sum(

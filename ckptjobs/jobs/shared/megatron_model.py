@@ -7,18 +7,14 @@ from typing import Any
 
 from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.lazy import Lazy
-from ckptjobs.formats import megatron
-from ckptjobs.formats.megatron import is_megatron, names
+from ckptjobs.formats.megatron import names
 from ckptjobs.formats.megatron.checkpoint import Checkpoint, Skip, count_in
-from ckptjobs.formats.runs import Save
 from ckptjobs.jobs.shared.hf_output import as_flags
 from ckptjobs.layouts import megatron_checks
 from ckptjobs.layouts.families import family_of
 from ckptjobs.layouts.family import Family
 from ckptjobs.layouts.megatron_args import model_args
 from ckptjobs.layouts.megatron_shapes import model_shapes, require_shapes
-
-__all__ = ["Converted", "as_hf", "convert", "describe", "is_megatron", "refuse_strangers", "tensors"]
 
 # The first row whose marks all occur in the names is the guess.
 _GUESSES = (
@@ -130,7 +126,3 @@ def convert(
         if name in on_disk and (tensor := main.get(source, embedding)):
             mtp[name] = tensor
     return Converted(main | mtp, set(mtp))
-
-
-def as_hf(save: Save, config: Mapping[str, Any], on_disk: Container[str] = ()) -> dict[str, Lazy]:
-    return convert(megatron.read(save), config, "the Hugging Face model", on_disk=on_disk).tensors
