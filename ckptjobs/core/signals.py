@@ -1,7 +1,7 @@
 """Making a signal stop the program: at once, and once only."""
 
-import os
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,6 @@ from types import FrameType
 from ckptjobs.core.errors import Stopped
 
 _NUDGE = signal.SIGURG  # does nothing by default, and nothing else here uses it
-_END = 0  # no signal has this number
 
 
 @contextmanager
@@ -39,23 +38,21 @@ def waking_the_main_thread() -> Iterator[None]:
     Only the main thread runs Python's handlers, and it sleeps through a signal that the kernel gives to another.
     The kernel does so when two signals come together, as Slurm's do: it sends SIGCONT just ahead of each.
     """
-    main, (reading, writing) = threading.get_ident(), os.pipe()
-    os.set_blocking(writing, False)
+    main, (reading, writing) = threading.get_ident(), socket.socketpair()
+    writing.setblocking(False)
 
     def relay() -> None:
-        while (number := os.read(reading, 1)[0]) != _END:
-            if number != _NUDGE:
+        while number := reading.recv(1):
+            if number[0] != _NUDGE:
                 signal.pthread_kill(main, _NUDGE)
 
     thread = threading.Thread(target=relay, daemon=True)
-    with handled(_NUDGE, shrug):
+    with reading, writing, handled(_NUDGE, shrug):
         thread.start()
-        before = signal.set_wakeup_fd(writing)
+        before = signal.set_wakeup_fd(writing.fileno())
         try:
             yield
         finally:
             signal.set_wakeup_fd(before)
-            os.write(writing, bytes([_END]))  # closing is not enough: a forked child may hold the pipe open
+            writing.shutdown(socket.SHUT_WR)  # closing is not enough: a forked child may hold it open
             thread.join()
-            os.close(reading)
-            os.close(writing)
