@@ -28,6 +28,7 @@ class Checkpoint:
     copies: Callable[[], Mapping[str, list[Lazy]]] = field(default=dict)
     """What other ranks hold of the tensors that are replicated."""
     read_as_hf: Callable[[Target, str | None], Tensors] | None = None
+    """Renames the tensors of a kind that is not `hf`, where that can be done."""
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -35,6 +36,8 @@ class Checkpoint:
 
     def as_hf(self, target: Target, prefix: str | None) -> Tensors:
         """The model's tensors under the names that the origin has on disk."""
+        if self.kind == "hf":
+            return self.tensors
         if self.read_as_hf is None:
             cause = f"a {self.kind} checkpoint has no Hugging Face names"
             raise Refusal(self.save.folder, cause, "Use it with a checkpoint of its own kind, and without an origin.")
@@ -93,15 +96,12 @@ def _hf(save: runs.Save) -> Checkpoint:
     def describe() -> dict[str, Any]:
         return {"format": "hf", "family": model.config.get("model_type")}
 
-    def tensors() -> Tensors:
-        return model.require_tensors("there is nothing to read")
-
-    return Checkpoint(save, "hf", tensors, describe, read_as_hf=lambda *_: tensors())
+    return Checkpoint(save, "hf", lambda: model.require_tensors("there is nothing to read"), describe)
 
 
 def _adapter(save: runs.Save) -> Checkpoint:
     tensors = safetensors_file.read(save.folder / hf.ADAPTER_WEIGHTS).tensors
-    return Checkpoint(save, "hf", lambda: tensors, lambda: {"format": "peft"}, read_as_hf=lambda *_: tensors)
+    return Checkpoint(save, "hf", lambda: tensors, lambda: {"format": "peft"})
 
 
 def read(path: Path, iteration: Iteration | None = None) -> Checkpoint:

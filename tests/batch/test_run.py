@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from ckptjobs.core import signals
 from tests.batch.project import FAULTS, RECORD_AFTER, Project, until
 from tests.helpers import assert_refused, assert_same_tensors, hf_weights, save_dcp, snapshot
 
@@ -230,9 +231,8 @@ def test_verify_keeps_a_bad_output_from_being_published(project):
 def test_a_stopped_run_leaves_its_item_pending_and_the_next_resumes(project, gate, on_sigint):
     project.save(100)
     project.write(options={"max_shard_size": "10kB"})
-    before = signal.signal(signal.SIGINT, on_sigint)
-    first = project.start("run")
-    signal.signal(signal.SIGINT, before)
+    with signals.handled(signal.SIGINT, on_sigint):
+        first = project.start("run")
     (worker,) = gate.wait_for(1)
     assert project.states() == {100: "running"}
     assert "nothing to convert" in project.ok("run").out
