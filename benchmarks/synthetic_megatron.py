@@ -10,13 +10,14 @@ from zlib import crc32
 from ckptjobs.core.dtypes import BFLOAT16
 from ckptjobs.core.lazy import Lazy, zeros
 from ckptjobs.core.plan import File, Trailer, json_file
-from ckptjobs.formats import dcp, hf
-from ckptjobs.formats.megatron import writer
-from ckptjobs.formats.megatron.checkpoint import Degrees, Target
-from ckptjobs.formats.megatron.names import Spelling
-from ckptjobs.layouts.families import family_of
-from ckptjobs.layouts.megatron_args import model_args
-from ckptjobs.layouts.megatron_shapes import model_shapes
+from ckptjobs.formats import dcp
+from ckptjobs.models.families import family_of
+from ckptjobs.models.megatron_args import model_args
+from ckptjobs.models.megatron_shapes import model_shapes
+from ckptjobs.trainers.huggingface import folder as hf
+from ckptjobs.trainers.megatron import writer
+from ckptjobs.trainers.megatron.checkpoint import Degrees, Target
+from ckptjobs.trainers.megatron.names import Spelling
 
 _noise = cache(os.urandom)  # copies of one tensor must agree
 

@@ -10,8 +10,8 @@ from ckptjobs import jobs
 from ckptjobs.batch.manifest import Run, Variant, digest
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
-from ckptjobs.formats import runs
-from ckptjobs.formats.runs import Save
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.runs import Save
 
 MOST_ITEMS = 100_000
 

@@ -16,7 +16,7 @@ from ckptjobs.batch import container, provenance, worker
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.ledger import Ending
 from ckptjobs.core.errors import Refusal
-from ckptjobs.formats.runs import Save
+from ckptjobs.trainers.runs import Save
 
 
 def how_it_ended(status: int) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ckptjobs.batch.items import Item
 from ckptjobs.core import receipt
 from ckptjobs.core.errors import Refusal
-from ckptjobs.formats.runs import Save
+from ckptjobs.trainers.runs import Save
 
 
 def stamp(item: Item, save: Save, attempt: str, image_digest: str | None) -> dict[str, object]:

@@ -14,7 +14,7 @@ from ckptjobs.batch.provenance import Published
 from ckptjobs.core.claim import Claim
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
-from ckptjobs.formats.runs import Save, order
+from ckptjobs.trainers.runs import Save, order
 
 State = Literal["waiting", "pending", "queued", "running", "done", "failed", "refused", "missed", "stale", "pruned"]
 BAD = ("failed", "refused", "missed")

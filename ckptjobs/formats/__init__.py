@@ -1,1 +1,1 @@
-"""Folders and files read into lazy tensors, and lazy tensors laid out as files. Nothing here knows a model."""
+"""Files read into lazy tensors, and lazy tensors laid out as files. Nothing here knows a trainer or a model."""

@@ -10,10 +10,15 @@ from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.options import Folder, Origin
 from ckptjobs.core.plan import Plan, alone
-from ckptjobs.formats import fsdp, hf, origins, runs
-from ckptjobs.jobs.shared import fsdp_lora, fsdp_model, hf_output
-from ckptjobs.jobs.shared.hf_target import Target
-from ckptjobs.layouts import lora
+from ckptjobs.models import lora
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.fsdp import trainer as fsdp
+from ckptjobs.trainers.huggingface import adapters as fsdp_lora
+from ckptjobs.trainers.huggingface import fitting as hf_output
+from ckptjobs.trainers.huggingface import folder as hf
+from ckptjobs.trainers.huggingface import matching as fsdp_model
+from ckptjobs.trainers.huggingface import origins
+from ckptjobs.trainers.huggingface.expected import Target
 
 
 class Options(hf_output.HfOutputOptions):

@@ -6,9 +6,12 @@ from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.options import Folder, Force, JobOptions
 from ckptjobs.core.plan import Plan, alone
-from ckptjobs.formats import dcp_writer, hf, origins, runs
-from ckptjobs.jobs.shared.hf_target import Target, is_derived
-from ckptjobs.layouts import fp8
+from ckptjobs.formats import dcp_writer
+from ckptjobs.models import fp8
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.huggingface import folder as hf
+from ckptjobs.trainers.huggingface import origins
+from ckptjobs.trainers.huggingface.expected import Target, is_derived
 
 PLAIN_CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 """These have the same names on disk and in memory. Knowing that saves the seconds that transformers takes to start."""

@@ -8,10 +8,10 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.options import Folder, IterationOption
 from ckptjobs.core.plan import Plan
 from ckptjobs.core.sources import RESTORE
-from ckptjobs.formats import megatron, runs
-from ckptjobs.formats.megatron import names, writer
-from ckptjobs.formats.megatron.checkpoint import Checkpoint, Format, Target, count_in
-from ckptjobs.jobs.shared.megatron_output import MegatronOutputOptions
+from ckptjobs.jobs.options import MegatronOutputOptions
+from ckptjobs.trainers import megatron, runs
+from ckptjobs.trainers.megatron import names, writer
+from ckptjobs.trainers.megatron.checkpoint import Checkpoint, Format, Target, count_in
 
 _KEPT = ("iteration", "num_floating_point_operations_so_far")
 

@@ -7,8 +7,11 @@ from pydantic import PositiveInt, model_validator
 
 from ckptjobs.core.options import Flags, Folder, IterationOption, Origin, Texts
 from ckptjobs.core.plan import Plan
-from ckptjobs.formats import megatron, origins, runs
-from ckptjobs.jobs.shared import hf_output, megatron_flags, megatron_model
+from ckptjobs.trainers import megatron, runs
+from ckptjobs.trainers.huggingface import fitting as hf_output
+from ckptjobs.trainers.huggingface import origins
+from ckptjobs.trainers.megatron import flags as megatron_flags
+from ckptjobs.trainers.megatron import huggingface as megatron_model
 
 
 class Options(hf_output.HfOutputOptions):

@@ -14,12 +14,15 @@ from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.options import Folder, IterationOption, JobOptions
 from ckptjobs.core.plan import File, Plan, alone
-from ckptjobs.formats import megatron_llm, runs, torch_file
-from ckptjobs.formats.agreement import brief
-from ckptjobs.formats.megatron_llm import Rank
+from ckptjobs.formats import torch_file
 from ckptjobs.formats.torch_file import Saved
-from ckptjobs.layouts import qkv_optimizer, rotary
-from ckptjobs.layouts.qkv_optimizer import Keys, dotted
+from ckptjobs.models import rotary
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.agreement import brief
+from ckptjobs.trainers.megatron_llm import files as megatron_llm
+from ckptjobs.trainers.megatron_llm import optimizer as qkv_optimizer
+from ckptjobs.trainers.megatron_llm.files import Rank
+from ckptjobs.trainers.megatron_llm.optimizer import Keys, dotted
 
 _JOB = "permute-qkv"
 _QKV = re.compile(

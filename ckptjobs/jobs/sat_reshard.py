@@ -14,11 +14,12 @@ from ckptjobs.core.options import Folder, Force, IterationOption, JobOptions
 from ckptjobs.core.plan import Plan, alone, together
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.values import gap, same_bits
-from ckptjobs.formats import runs, sat
-from ckptjobs.jobs.shared import sat_model
-from ckptjobs.layouts import sat_degrees
-from ckptjobs.layouts.quantize import quantized
-from ckptjobs.layouts.sat import LINEAR, SCALE, Layout, has_own_scales, in_layer
+from ckptjobs.models.quantize import quantized
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.sat import degrees as sat_degrees
+from ckptjobs.trainers.sat import files as sat
+from ckptjobs.trainers.sat import trainer as sat_model
+from ckptjobs.trainers.sat.layout import LINEAR, SCALE, Layout, has_own_scales, in_layer
 
 _FROM_FP16 = "Start from the fp16 checkpoint, and pass --quantization-bit-width."
 

@@ -3,7 +3,7 @@
 import torch
 
 from ckptjobs.core.errors import Refusal
-from ckptjobs.layouts import rotary
+from ckptjobs.models import rotary
 
 
 class _Misfit(Refusal, ValueError):

@@ -10,9 +10,9 @@ import numpy as np
 
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.reader import Reader
-from ckptjobs.formats import origins
-from ckptjobs.jobs.shared.hf_target import Target
 from ckptjobs.tools import opening
+from ckptjobs.trainers.huggingface import origins
+from ckptjobs.trainers.huggingface.expected import Target
 
 if TYPE_CHECKING:
     import torch

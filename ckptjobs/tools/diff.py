@@ -13,10 +13,11 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.progress import progress
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.values import gap
-from ckptjobs.formats import hf, origins
-from ckptjobs.jobs.shared.hf_target import Target, is_derived
-from ckptjobs.layouts import fp8
+from ckptjobs.models import fp8
 from ckptjobs.tools import opening
+from ckptjobs.trainers.huggingface import folder as hf
+from ckptjobs.trainers.huggingface import origins
+from ckptjobs.trainers.huggingface.expected import Target, is_derived
 
 
 class Options(options.Options):

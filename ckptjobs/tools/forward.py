@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ckptjobs.core.errors import Refusal, log, some
-from ckptjobs.formats import hf
-from ckptjobs.jobs.shared import architecture
+from ckptjobs.trainers.huggingface import architecture
+from ckptjobs.trainers.huggingface import folder as hf
 
 
 def _inputs(model: Any) -> dict[str, torch.Tensor] | None:

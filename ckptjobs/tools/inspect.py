@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from ckptjobs.core import options, receipt
 from ckptjobs.core.errors import in_units, natural
-from ckptjobs.formats import runs
 from ckptjobs.tools import opening
+from ckptjobs.trainers import runs
 
 _COMMANDS = {
     "fsdp": "fsdp-to-hf --input-dir {} --origin-hf-dir ORIGIN --output-dir OUT",

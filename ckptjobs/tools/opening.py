@@ -9,10 +9,17 @@ from typing import Any
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.receipt import Iteration
-from ckptjobs.formats import dcp, dcp_safetensors, fsdp, hf, megatron, runs, safetensors_file, verl
-from ckptjobs.jobs.shared import fsdp_model, megatron_llm_model, megatron_model, sat_model
-from ckptjobs.jobs.shared.hf_target import Target
-from ckptjobs.layouts import wrappers
+from ckptjobs.formats import dcp, dcp_safetensors, safetensors_file
+from ckptjobs.trainers import megatron, runs
+from ckptjobs.trainers.fsdp import rank_files as verl
+from ckptjobs.trainers.fsdp import trainer as fsdp
+from ckptjobs.trainers.huggingface import folder as hf
+from ckptjobs.trainers.huggingface import matching as fsdp_model
+from ckptjobs.trainers.huggingface import prefixes as wrappers
+from ckptjobs.trainers.huggingface.expected import Target
+from ckptjobs.trainers.megatron import huggingface as megatron_model
+from ckptjobs.trainers.megatron_llm import trainer as megatron_llm_model
+from ckptjobs.trainers.sat import trainer as sat_model
 
 Tensors = Mapping[str, Lazy]
 

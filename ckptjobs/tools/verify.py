@@ -15,8 +15,9 @@ from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.replace import files_under
 from ckptjobs.core.sources import named_by
 from ckptjobs.core.values import blocks, cast, same_bits
-from ckptjobs.formats import hf, origins
 from ckptjobs.tools import opening
+from ckptjobs.trainers.huggingface import folder as hf
+from ckptjobs.trainers.huggingface import origins
 
 
 class Options(options.Options):

@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["ckptjobs", "yaml"], enable_loader_over
     from tests.fuzz import targets
 
 if name == "dcp_metadata":
-    import ckptjobs.jobs.shared.architecture  # noqa: F401  (or the first input that needs transformers would time out)
+    import ckptjobs.trainers.huggingface.architecture  # noqa: F401  (or the first input that needs transformers would time out)
 
 logging.disable()
 home = Path(tempfile.mkdtemp(prefix="ckptjobs-fuzz-"))

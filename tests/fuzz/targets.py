@@ -11,7 +11,8 @@ from ckptjobs.batch.manifest import parse as parse_manifest
 from ckptjobs.core.lazy import Lazy, regions
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import Record, SourceFile
-from ckptjobs.formats import dcp_safetensors, safetensors_file, torch_file, verl
+from ckptjobs.formats import dcp_safetensors, safetensors_file, torch_file
+from ckptjobs.trainers.fsdp import rank_files as verl
 
 
 def _read_some(tensors):

@@ -14,8 +14,8 @@ import torch
 from torch.distributed.checkpoint import DefaultSavePlanner
 
 from ckptjobs.core.values import same_bits
-from ckptjobs.formats import megatron, runs
-from ckptjobs.jobs.shared import megatron_model
+from ckptjobs.trainers import megatron, runs
+from ckptjobs.trainers.megatron import huggingface as megatron_model
 from tests.helpers import assert_refused, tiny_model, words
 from tests.megatron.writer import EMBEDDING, OUTPUT, save_megatron
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from ckptjobs.layouts.families import FAMILIES
+from ckptjobs.models.families import FAMILIES
 from tests.helpers import assert_same_tensors, hf_weights, ok, on_ranks
 from tests.megatron import trainer
 from tests.megatron.models import MODELS, TOKENS

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckptjobs
-from ckptjobs.formats import runs
-from ckptjobs.jobs.shared import megatron_llm_model
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.megatron_llm import trainer as megatron_llm_model
 from tests.helpers import assert_refused, assert_same_bits, assert_same_tensors, cli, ok, snapshot
 from tests.qkv.comparing import as_torch, assert_same_trees
 from tests.qkv.saving import TRACKER, Model, load_trees, rank_trees, save_megatron_llm, save_trees

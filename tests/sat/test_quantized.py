@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from ckptjobs.formats import runs
-from ckptjobs.jobs.shared import sat_model
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.sat import trainer as sat_model
 from tests.helpers import assert_refused, assert_same_tensors
 from tests.qkv.comparing import as_torch
 from tests.sat.saving import LAYER, Model, load_ranks, quantize, save_ranks, save_sat

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptjobs.formats import runs
-from ckptjobs.jobs.shared import sat_model
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.sat import trainer as sat_model
 from tests.helpers import assert_refused, assert_same_tensors, cli, ok, snapshot
 from tests.qkv.comparing import as_torch
 from tests.sat.saving import EMBEDDING, LAYER, Model, load_ranks, rank_path, save_ranks, save_sat

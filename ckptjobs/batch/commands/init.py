@@ -10,7 +10,7 @@ from ckptjobs.core import exits
 from ckptjobs.core import options as base
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import Flags, Folder, Origin, Positional
-from ckptjobs.formats import runs
+from ckptjobs.trainers import runs
 
 _STARTER = """\
 # `ckptjobs submit --dry-run` shows what this would do. docs/manifest.md describes every key.

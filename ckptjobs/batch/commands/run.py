@@ -27,7 +27,7 @@ def main(options: Options) -> int:
             due = next((row for row in seen.due(options.retry) if row.item.key not in tried), None)
             if not due:
                 break
-            from ckptjobs.batch import local  # submitit is slow to import, and most nights there is nothing to do
+            from ckptjobs.batch import local
 
             tried.add(last := due.item.key)
             log.info("%s: converting to %s", due.item, due.item.output)

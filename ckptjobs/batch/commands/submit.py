@@ -42,7 +42,7 @@ def _send(seen: Survey, due: list[Row]) -> int:
     if not due and not any(record.open and record.lane for record in seen.ledger.records.values()):
         return exits.DONE
     slurm.require_slurm()
-    from ckptjobs.batch import submission  # submitit is slow to import, and most nights there is nothing to do
+    from ckptjobs.batch import submission
 
     submission.recover(seen.ledger)
     return submission.send(seen.ledger, due) if due else exits.DONE

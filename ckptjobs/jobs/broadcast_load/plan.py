@@ -8,11 +8,13 @@ from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.core.lazy import Lazy, Shape, replaced
 from ckptjobs.core.plan import Plan, alone, together
 from ckptjobs.core.values import same_bits
-from ckptjobs.formats import dcp, dcp_writer, origins, runs
+from ckptjobs.formats import dcp, dcp_writer
 from ckptjobs.jobs.broadcast_load import Options
-from ckptjobs.jobs.shared.architecture import Architecture
-from ckptjobs.jobs.shared.hf_target import is_derived
-from ckptjobs.layouts import wrappers
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.huggingface import origins
+from ckptjobs.trainers.huggingface import prefixes as wrappers
+from ckptjobs.trainers.huggingface.architecture import Architecture
+from ckptjobs.trainers.huggingface.expected import is_derived
 
 _RIGHT_ORIGIN = "Name the origin that this model was trained from."
 _DETOUR = "go through fsdp-to-hf and hf-to-dcp first"

@@ -18,13 +18,13 @@ from ckptjobs.core.errors import Difference, in_units, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.values import blocks
-from ckptjobs.formats import origins
 from ckptjobs.jobs.broadcast_load import Options
 from ckptjobs.jobs.broadcast_load.plan import Orders, fsdp_boxes
-from ckptjobs.jobs.shared.architecture import meta_model
 from ckptjobs.live.broadcast import rank0_load_and_broadcast_weights
 from ckptjobs.live.shards import local_of
 from ckptjobs.live.team import Team
+from ckptjobs.trainers.huggingface import origins
+from ckptjobs.trainers.huggingface.architecture import meta_model
 
 
 def _empty_shards(options: Options, orders: Orders, team: Team, mesh: Any) -> dict[str, torch.Tensor]:

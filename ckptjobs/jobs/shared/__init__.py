@@ -1,1 +1,0 @@
-"""Where formats meet layouts: checkpoints as whole models, and the outputs that several jobs write."""

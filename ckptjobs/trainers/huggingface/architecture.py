@@ -1,0 +1,175 @@
+"""What only transformers knows of a model: its tensors, and how their names in memory and on disk differ.
+
+All of our calls into its private parts are here. Importing this takes seconds, so callers put that off.
+"""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.pytorch_utils import Conv1D
+
+from ckptjobs.core import dtypes, lazy
+from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.trainers.huggingface import folder as hf
+from ckptjobs.trainers.huggingface.tracing import Traced
+
+
+@contextmanager
+def refusing(where: str, failure: str, fix: str) -> Iterator[None]:
+    """Keep transformers quiet, and turn whatever it or a model's own code raises into a refusal."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (Refusal, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:  # the machine's; transformers' own OSErrors have no number
+            raise
+        reason = " ".join(str(error).split())[:300]
+        raise Refusal(where, f"{failure} ({type(error).__name__}: {reason})", fix) from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def model_class(origin: hf.Model, trust_remote_code: bool) -> Any:
+    """The class that the config names. An `Auto` class would give a reward model the wrong head."""
+    config = origin.config
+    name = str((config.get("architectures") or [""])[0])
+    own_code = [str(place) for key, place in (config.get("auto_map") or {}).items() if key.startswith("AutoModel")]
+    own_code.sort(key=lambda place: not place.endswith(f".{name}"))
+    known = str(config.get("model_type")) in transformers.CONFIG_MAPPING
+    if own_code and trust_remote_code:
+        return get_class_from_dynamic_module(own_code[0], origin.folder)
+    if known and name and hasattr(transformers, name):
+        return getattr(transformers, name)
+    if own_code:
+        fix = "Read that code, then pass --trust-remote-code."
+        raise Refusal(origin.name, "only the model's own Python code can say which tensors it has", fix)
+    if not known:
+        cause = f"transformers {transformers.__version__} knows no model of type {config.get('model_type')!r}"
+        raise Refusal(origin.name, cause, "Upgrade transformers, or use an origin that holds weights.")
+    kind = transformers.CONFIG_MAPPING[config["model_type"]]
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return (causal if kind in causal else transformers.MODEL_MAPPING)[kind]
+
+
+def meta_model(origin: hf.Model, trust_remote_code: bool, vocab_size: int | None = None) -> Any:
+    """The origin's model without weights, and unquantised."""
+    with refusing(origin.name, "transformers cannot build this model", f"Mend its {hf.CONFIG}."):
+        kind = model_class(origin, trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(origin.folder, trust_remote_code=trust_remote_code)
+        vars(config).pop("quantization_config", None)
+        if vocab_size:
+            config.get_text_config().vocab_size = vocab_size
+        with torch.device("meta"):
+            return kind._from_config(config, attn_implementation="eager")
+
+
+class Architecture:
+    """Names on disk are the origin's own where it has weights, and else those that `save_pretrained` writes."""
+
+    def __init__(self, origin: hf.Model, trust_remote_code: bool, vocab_size: int | None = None) -> None:
+        self._origin = origin
+        self._model = meta_model(origin, trust_remote_code, vocab_size)
+        self._state = self._model.state_dict()
+        unsaved = set(self._model._keys_to_ignore_on_save or ())
+        self.in_memory: dict[str, Shape] = {n: tuple(t.shape) for n, t in self._state.items() if n not in unsaved}
+        self.unsaved = self._state.keys() - self.in_memory.keys()
+        self._rules = get_model_conversion_mapping(self._model)
+        self._renamings = [rule for rule in self._rules if isinstance(rule, loading.WeightRenaming)]
+        self._converters = [rule for rule in self._rules if isinstance(rule, loading.WeightConverter)]
+
+    def _loaded_as(self, name: str) -> tuple[str, Any]:
+        """The tensor in memory that a name on disk goes into, and the pattern of the converter that takes it there."""
+        found = loading.rename_source_key(
+            name, self._renamings, self._converters, self._model.base_model_prefix, self._state
+        )
+        return (name, None) if found[0] not in self._state and name in self._state else found
+
+    @cached_property
+    def _origin_names(self) -> dict[str, str]:
+        """Name in memory -> the origin's, for tensors that loading only renames. An old origin has old names."""
+        pairs = ((name, *self._loaded_as(name)) for name in self._origin.headers)
+        return {ours: name for name, ours, converter in pairs if converter is None}
+
+    def to_disk(self, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
+        """Tensors with names in memory as they are on disk. Others pass unchanged."""
+        ours = {n: t for n, t in tensors.items() if n in self.in_memory and t.shape == self.in_memory[n]}
+        result = {name: tensor for name, tensor in tensors.items() if name not in ours and name not in self.unsaved}
+        named = self._origin_names
+        with refusing(self._origin.name, "transformers cannot lay this model out for saving", "Check the origin."):
+            rest: dict[str, Any] = {name: Traced(tensor) for name, tensor in ours.items() if name not in named}
+            saved: dict[str, Any] = loading.revert_weight_conversion(self._model, rest)
+            converted = {name: self._as_the_origin_lies(name, traced.source) for name, traced in saved.items()}
+        converted |= {named[name]: tensor for name, tensor in ours.items() if name in named}
+        if twice := sorted(converted.keys() & result.keys()):
+            cause = f"the checkpoint holds {some(twice)} under both of transformers' names"
+            raise Refusal(self._origin.name, cause, "Leave one of them out with --drop.")
+        return result | converted
+
+    def _as_the_origin_lies(self, name: str, tensor: Lazy) -> Lazy:
+        """Some stacked experts load either way round, and `save_pretrained` does not turn them back."""
+        stored = self._origin.headers.get(name)
+        if stored is not None and stored.shape != tensor.shape and (pattern := self._loaded_as(name)[1]):
+            steps = next(rule.operations for rule in self._converters if pattern in rule.source_patterns)
+            if all(getattr(step, "check_dims", False) for step in steps):
+                return Traced(tensor).transpose(steps[0].dim0, steps[0].dim1).source  # type: ignore[attr-defined,no-any-return]
+        return tensor
+
+    def to_memory(self, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
+        """Tensors with names on disk as the model holds them. Others pass unchanged."""
+        result: dict[str, Lazy] = {}
+        groups: dict[str, Any] = {}
+        by_pattern = {pattern: rule for rule in self._converters for pattern in rule.source_patterns}
+        with refusing(self._origin.name, "transformers cannot lay this model out for loading", "Check the folder."):
+            for name in sorted(tensors, key=loading.dot_natural_key):
+                ours, pattern = self._loaded_as(name)
+                if pattern is None or ours not in self._state:
+                    result[ours if ours in self._state else name] = tensors[name]
+                    continue
+                group = groups.get(ours) or groups.setdefault(ours, deepcopy(by_pattern[pattern]))
+                group.add_tensor(ours, name, pattern, Traced(tensors[name]))
+            for first, group in groups.items():
+                for name, value in group.convert(first, model=self._model, config=self._model.config).items():
+                    result[name] = (value[0] if isinstance(value, list) else value).source
+        return result
+
+    @cached_property
+    def on_disk(self) -> dict[str, Shape]:
+        """Tied copies included."""
+        blanks = {name: lazy.zeros(dtypes.FLOAT32, shape) for name, shape in self.in_memory.items()}
+        return {name: tensor.shape for name, tensor in self.to_disk(blanks).items()}
+
+    def disk_name(self, name: str) -> str:
+        """Of a tensor that saving only renames."""
+        return next(iter(self.to_disk({name: lazy.zeros(dtypes.FLOAT32, self.in_memory.get(name, ()))})), name)
+
+    @property
+    def tied(self) -> dict[str, str]:
+        """In memory: each tied copy -> the name that is kept."""
+        return dict(self._model.all_tied_weights_keys or {})
+
+    @property
+    def parameters(self) -> set[str]:
+        """In memory: the names that are no buffers, tied copies included."""
+        return {name for name, _ in self._model.named_parameters(remove_duplicate=False)}
+
+    def may_lack(self, name: str) -> bool:
+        return any(re.search(pattern, name) for pattern in self._model._keys_to_ignore_on_load_missing or ())
+
+    def is_transposed(self, module: str) -> bool:
+        """Whether the module's weight is [in, out], which a square one's shape cannot show."""
+        return isinstance(dict(self._model.named_modules()).get(module), Conv1D | torch.nn.Embedding)

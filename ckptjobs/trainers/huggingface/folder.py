@@ -1,0 +1,159 @@
+"""Hugging Face model folders: their config, weights and side files."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ckptjobs.core import receipt
+from ckptjobs.core.errors import Refusal, log, natural, some
+from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.plan import File, json_file
+from ckptjobs.core.sources import RESTORE, named_by, read_json
+from ckptjobs.core.stored import whole_file
+from ckptjobs.formats import safetensors_file, torch_file
+from ckptjobs.trainers import runs
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_PICKLED_WEIGHTS = "pytorch_model.bin"
+_INDEX = ".index.json"
+
+WEIGHT_SUFFIXES = (
+    *("safetensors", "bin", "pt", "pth", "ckpt", "h5", "msgpack", "ot", "onnx", "onnx_data"),
+    *("gguf", "ggml", "tflite", "mlmodel", "nemo", "distcp", "pdparams"),
+)
+_NO_WEIGHTS = r"(?!(training_args|spk_dict|tokenizer|vocab)\.)"  # these end as weights do
+WEIGHT_FILE = re.compile(rf"{_NO_WEIGHTS}.*\.({'|'.join(WEIGHT_SUFFIXES)})(\.index(\.\w+)?\.json)?")
+FILES = (
+    r"((pytorch_|adapter_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|([\w.-]*(config|tokenizer|vocab|tokens|chat_template)[\w.-]*)\.(json|txt|model|jinja)|merges\.txt|[\w.-]+\.tiktoken"
+    r"|(modeling|configuration|tokenization|processing)_\w+\.py|additional_chat_templates/[^/]+\.jinja"
+    r"|README\.md|LICENSE[\w.]*|\.gitattributes)",
+)
+"""What `save_pretrained` and the Hub put in a model's folder: `Plan.replaces` for such an output."""
+
+_NEVER_COPIED = {".git", ".cache", "__pycache__", receipt.NAME, "adapter_config.json"}
+_CHECKPOINT_MARKS = {receipt.NAME, runs.TRACKER, ".metadata", "trainer_state.json"}
+
+
+class Model:
+    """A model's folder. Nothing is read until it is asked for."""
+
+    def __init__(self, folder: Path, name: str | None = None) -> None:
+        self.folder = folder
+        self.name = name or str(folder)
+        """What the user called it."""
+        self.address = name or os.path.abspath(folder)
+        """What finds it from any working folder."""
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / CONFIG).exists():
+            raise Refusal(self.name, f"it has no {CONFIG}", "Name the folder of a Hugging Face model.")
+        return read_json(self.folder / CONFIG)
+
+    @cached_property
+    def tensors(self) -> dict[str, Lazy]:
+        """The weights under their names on disk. Empty if the folder has none."""
+        return read_weights(self.folder)
+
+    @cached_property
+    def headers(self) -> Mapping[str, Lazy]:
+        """`tensors`, for their dtypes and shapes alone. Weights that were never fetched, or are damaged, give none."""
+        try:
+            return {} if unfetched(self.folder) else self.tensors
+        except Refusal as refusal:
+            log.warning("%s: %s; going by %s alone", refusal.where, refusal.cause, CONFIG)
+            return {}
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.config.get("quantization_config"))
+
+    def require_tensors(self, why: str) -> dict[str, Lazy]:
+        if not self.tensors:
+            raise Refusal(self.name, f"it holds no weights, and {why}", "Name a folder with the model's weights.")
+        return self.tensors
+
+    def side_files(self) -> list[File]:
+        """All but the config, weights in any format, version control and nested checkpoints."""
+        names = sorted(_side_names(self.folder, "", {self.folder.resolve()}), key=natural)
+        return [File(name, [whole_file(self.folder / name)]) for name in names if name != CONFIG]
+
+
+def _side_names(folder: Path, prefix: str, above: set[Path]) -> Iterator[str]:
+    names = os.listdir(folder)
+    weights = [name for name in names if WEIGHT_FILE.fullmatch(name)]
+    if prefix and (_CHECKPOINT_MARKS.intersection(names) or (weights and CONFIG in names)):
+        return
+    for name in set(names).difference(weights, _NEVER_COPIED):
+        path = folder / name
+        if path.is_file():
+            yield prefix + name
+        elif path.is_dir() and path.resolve() not in above and not name.endswith(".ckptjobs"):
+            saved = runs.iteration_of(name) is not None and any(map(_holds_weights, path.rglob("*")))
+            yield from () if saved else _side_names(path, f"{prefix}{name}/", above | {path.resolve()})
+
+
+def _holds_weights(path: Path) -> bool:
+    return bool(WEIGHT_FILE.fullmatch(path.name))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would load, in its order of preference."""
+    for single in (WEIGHTS, _PICKLED_WEIGHTS):
+        if (folder / single).exists():
+            return [folder / single]
+        if (index := folder / (single + _INDEX)).exists():
+            if not isinstance(homes := read_json(index).get("weight_map"), dict):
+                raise Refusal(index, "this index has no weight_map", RESTORE)
+            return sorted({named_by(index, name) for name in homes.values()})
+    return []
+
+
+def unfetched(folder: Path) -> bool:
+    """A clone without Git LFS has pointers for weights, and a download of `*.json` an index without its shards."""
+
+    def absent(path: Path) -> bool:
+        return not path.exists() or (path.stat().st_size < 200 and path.read_bytes().startswith(b"version https:"))
+
+    return any(map(absent, weight_files(folder)))
+
+
+def read_weights(folder: Path) -> dict[str, Lazy]:
+    paths = weight_files(folder)
+    if missing := [path.name for path in paths if not path.exists()]:
+        raise Refusal(folder, f"its index names files that are missing: {some(missing)}", "Download the model again.")
+    tensors: dict[str, Lazy] = {}
+    for path in paths:
+        found = safetensors_file.read(path).tensors if path.suffix == ".safetensors" else torch_file.read(path).tree
+        if not isinstance(found, dict) or not all(type(k) is str and isinstance(t, Lazy) for k, t in found.items()):
+            raise Refusal(path, "it is not a flat dict of tensors", "Save the model with save_pretrained.")
+        if twice := found.keys() & tensors.keys():
+            raise Refusal(path, f"an earlier shard holds {some(sorted(twice))} too", "Download the model again.")
+        tensors |= found
+    return tensors
+
+
+def weight_shards(tensors: Mapping[str, Lazy], most: int) -> list[File]:
+    """Safetensors files of at most `most` bytes of tensors, with an index if there are several."""
+    shards: list[dict[str, Lazy]] = [{}]
+    size = 0
+    for name in sorted(tensors, key=natural):
+        if shards[-1] and size + tensors[name].nbytes > most:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensors[name]
+        size += tensors[name].nbytes
+    if len(shards) == 1:
+        return [safetensors_file.file(WEIGHTS, shards[0])]
+    named = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": part for number, part in enumerate(shards, 1)}
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {key: file for file, part in named.items() for key in part},
+    }
+    return [*(safetensors_file.file(file, part) for file, part in named.items()), json_file(WEIGHTS + _INDEX, index)]

@@ -1,0 +1,128 @@
+"""Reading the formats that are DCP underneath: torch_dist, and fsdp_dtensor with its kin torch_dcp."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ckptjobs.core import limits
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.sources import RESTORE, SourceFile, read_json
+from ckptjobs.formats import dcp, torch_file
+from ckptjobs.trainers.megatron import names
+from ckptjobs.trainers.megatron.checkpoint import Checkpoint, Skip, args_in, degrees_in
+
+BACKENDS = "metadata.json"
+COMMON = "common.pt"
+_COMMON_OBJECT = "common_state/shard_0_1"
+_BRIDGE_CONFIG = "run_config.yaml"
+
+_OPTIMIZER = re.compile(r"(chained_[0-9]+\.)*optimizer[./]")
+_TRAINER = re.compile(r"(rng_state|rerun_state_machine|common_state|opt_param_scheduler)")
+_MODULE = re.compile(r"(model\.(?!visual\.)|module\.)+")
+_STACKED = re.compile(r"((?:decoder|mtp)\.layers\.)([^0-9].*)")
+_MOST_LAYERS = 10_000
+
+
+class Distributed(Checkpoint):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.format = "torch_dist" if (folder / BACKENDS).exists() else "fsdp_dtensor"
+        backends = read_json(folder / BACKENDS) if self.format == "torch_dist" else {}
+        if (backend := backends.get("sharded_backend", "torch_dist")) != "torch_dist":
+            fix = "Load it in the Megatron that saved it, and save it with --ckpt-format torch_dist."
+            raise Refusal(folder / BACKENDS, f"its backend is {backend!s:.50}, which we cannot read", fix)
+        self._stored = stored = dcp.Checkpoint(folder)
+        if self.format == "torch_dist":
+            self._keys = {key: key for key in stored if not (_OPTIMIZER.match(key) or _TRAINER.match(key))}
+        else:
+            self._keys = {key: key[module.end() :] for key in stored if (module := _MODULE.match(key))}
+            if names.EMBEDDING in stored or names.LANGUAGE_MODEL + names.EMBEDDING in stored:
+                raise Refusal(folder, f"it has no {BACKENDS}, so this torch_dist save did not finish", RESTORE)
+            if not any(key.endswith(names.EMBEDDING) for key in self._keys):
+                raise Refusal(folder, "this DCP folder holds no model under Megatron's names", "Try fsdp-to-hf.")
+        self.common = self._common(promised="common_backend" in backends)
+        self.args = args_in(self.common) or _bridge_args(folder / _BRIDGE_CONFIG)
+        self.degrees = degrees_in(self.args, folder)
+
+    def _common(self, promised: bool) -> dict[str, Any]:
+        stored = self._stored
+        if self.format != "torch_dist":
+            return {
+                key: stored.load(key) for key in ("args", "checkpoint_version", "iteration") if key in stored.objects
+            }
+        if (self.folder / COMMON).exists() or (promised and _COMMON_OBJECT not in stored.objects):
+            common = torch_file.read(self.folder / COMMON).tree
+        else:
+            listed = stored.load(_COMMON_OBJECT) if _COMMON_OBJECT in stored.objects else {}
+            common = listed[0] if isinstance(listed, list) and listed else listed
+        if not isinstance(common, dict):
+            raise Refusal(self.folder, "its common state is not a dict", RESTORE)
+        return common
+
+    def optimizer_bytes(self) -> int:
+        stored = self._stored
+        tensors = sum(stored.header(key).nbytes for key in filter(_OPTIMIZER.match, stored))
+        return tensors + sum(len(stored.raw(key)) for key in filter(_OPTIMIZER.match, stored.objects))
+
+    def saved_names(self) -> list[str]:
+        return list(self._keys)
+
+    def spelling(self) -> names.Spelling:
+        engine = self.args.get("transformer_impl") != "local"
+        numbered = self.format == "torch_dist" and any("decoder.layers.0." in key for key in self._keys)
+        grouped = engine and self.args.get("moe_grouped_gemm") is not False
+        return names.Spelling(engine, grouped, numbered, names.prefix_of(self._keys))
+
+    def _weights(self, skip: Skip) -> dict[str, Lazy]:
+        if self.format != "torch_dist":
+            self._require_plain_modules()
+        tensors = names.canonical(self._layer_by_layer(), self.folder)
+        return {name: tensor for name, tensor in tensors.items() if not skip(name)}
+
+    def _require_plain_modules(self) -> None:
+        """These formats save each module's own names and rows, which not every kind of parallelism leaves whole."""
+        fix = "Save it with --ckpt-format torch_dist."
+        if self.degrees and self.degrees.pp > 1:
+            raise Refusal(self.folder, "its pipeline stages saved their layers under the same names", fix)
+        if self.degrees and self.degrees.tp > 1 and not any(key.endswith("_w") for key in self._keys):
+            raise Refusal(self.folder, "linear_fc1 was saved in one piece, with its TP ranks' rows mixed", fix)
+
+    def _layer_by_layer(self) -> Iterator[tuple[str, Lazy]]:
+        room = limits.TENSORS
+        for key, name in self._keys.items():
+            if names.EXTRA_STATE in key:
+                continue
+            name, tensor = names.unwrapped(name), self._stored[key]
+            if not (stacked := _STACKED.fullmatch(name)):
+                yield name, tensor
+                continue
+            if not tensor.ndim or tensor.shape[0] > min(_MOST_LAYERS, room):
+                raise Refusal(self.folder, f"{key} is {tensor}, not a stack of up to {_MOST_LAYERS} layers", RESTORE)
+            room -= tensor.shape[0]
+            for layer in range(tensor.shape[0]):
+                yield f"{stacked[1]}{layer}.{stacked[2]}", tensor.select(layer)
+
+
+def _bridge_args(path: Path) -> dict[str, Any]:
+    """Megatron-Bridge saves no `args`, but may write its model's settings beside the weights."""
+    if not path.exists():
+        return {}
+    import yaml
+
+    file = SourceFile(path)
+    try:
+        config = yaml.safe_load(file.whole(1 << 20))
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise file.damaged(f"this is not plain YAML ({type(error).__name__})") from None
+    model = config.get("model") if isinstance(config, dict) else None
+    found = model.items() if isinstance(model, dict) else ()
+    args = {name: value for name, value in found if type(name) is str and isinstance(value, int | float | str)}
+    if "share_embeddings_and_output_weights" in args:
+        args["untie_embeddings_and_output_weights"] = not args["share_embeddings_and_output_weights"]
+    if "num_query_groups" in args:
+        args["group_query_attention"] = True
+    if "num_moe_experts" in args:
+        args["num_experts"] = args["num_moe_experts"]
+    return args

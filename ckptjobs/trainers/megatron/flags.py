@@ -1,0 +1,78 @@
+"""Megatron's command line: reading the flags that users' scripts carry, and writing the ones to train with."""
+
+import difflib
+import re
+import shlex
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.options import flag
+from ckptjobs.trainers.megatron.checks import CHECKED
+
+# Flags of Megatron and slime that are nearly ours, or nearly one that we check, and yet no misspelling.
+_LOOKALIKES = {"vocab_file", "pad_vocab_size", "num_workers", "ref_ckpt_step", "grpo_iterations", "opd_type"}
+_NEGATED = {"add_bias_linear": "--disable-bias-linear"}
+_NUMBER = re.compile(r"-?[0-9.]{1,30}(e[-+]?[0-9]{1,3})?", re.IGNORECASE)
+
+
+def _value(words: list[str]) -> object:
+    if len(words) != 1:
+        return " ".join(words) or True
+    if not _NUMBER.fullmatch(words[0]) or words[0].count(".") > 1 or not re.match(r"-?\.?[0-9]", words[0]):
+        return {"true": True, "false": False, "none": None}.get(words[0].lower(), words[0])
+    return int(words[0]) if words[0].lstrip("-").isdigit() else float(words[0])
+
+
+def _refuse_misspelling(name: str, ours: Collection[str]) -> None:
+    if name in CHECKED or name in _LOOKALIKES:
+        return
+    squeezed = name.replace("_", "").lower()
+    near = [own for own in ours if own.replace("_", "").startswith(squeezed)]
+    near = difflib.get_close_matches(name, ours, 1, 0.75) or near or difflib.get_close_matches(name, CHECKED, 1, 0.93)
+    if near:
+        raise Refusal(flag(name), "there is no such option", f"Did you mean {flag(near[0])}?")
+
+
+def parse(texts: Iterable[str], ours: Collection[str]) -> dict[str, Any]:
+    """Values by Megatron's argument names. Forks add flags, so any passes that is not nearly one of `ours`."""
+    found: dict[str, list[str]] = {}
+    values: list[str] | None = None
+    try:
+        words = [word for text in texts for word in shlex.split(text)]
+    except ValueError as error:
+        raise Refusal("--megatron-flags", str(error).lower(), "Write the flags as in a shell.") from None
+    for word in words:
+        if word.startswith("--"):
+            spelt, equals, value = word[2:].partition("=")
+            _refuse_misspelling(name := spelt.replace("-", "_"), ours)
+            values = found[name] = [value] if equals else []
+        elif values is None or (word.startswith("-") and not _NUMBER.fullmatch(word)):
+            raise Refusal(word, "this is no option, and no value of one", "See `ckptjobs megatron-to-hf --help`.")
+        else:
+            values.append(word)
+    return {name: _value(values) for name, values in found.items()}
+
+
+def command_line(args: Mapping[str, Any]) -> str:
+    """The flags that give Megatron these arguments, a few to a line."""
+    lines = [" "]
+    for name, value in args.items():
+        if value is False and name in _NEGATED:
+            words = [_NEGATED[name]]
+        elif value is False and name.startswith("yarn_"):
+            words = [flag(f"no_{name}")]
+        elif value is None or value is False or name in _NEGATED:
+            continue
+        elif value is True:
+            words = [flag(name)]
+        elif isinstance(value, list) and isinstance(value[0], str):
+            words = [flag(name), *value]
+        elif isinstance(value, list | tuple):
+            words = [flag(name), str(value).replace(" ", "").strip("()")]
+        else:
+            words = [flag(name), str(value)]
+        if len(lines[-1]) + len(text := shlex.join(words)) > 100:
+            lines.append(" ")
+        lines[-1] += " " + text
+    return " \\\n".join(lines)

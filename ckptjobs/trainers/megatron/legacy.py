@@ -1,0 +1,210 @@
+"""Reading the legacy format (`--ckpt-format torch`): one `torch.save` file for each model-parallel rank."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import count, filterfalse, product, takewhile
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from ckptjobs.core import limits
+from ckptjobs.core.errors import Corrupt, Refusal, some
+from ckptjobs.core.lazy import Lazy, join
+from ckptjobs.core.sources import RESTORE
+from ckptjobs.core.stored import Stored, row_strides
+from ckptjobs.core.values import same_bits
+from ckptjobs.formats import torch_file
+from ckptjobs.trainers.megatron import cuts, names
+from ckptjobs.trainers.megatron.checkpoint import Checkpoint, Degrees, Skip, args_in, count_in, degrees_in
+
+RANK_FOLDER = re.compile(r"mp_rank_[0-9]{2,5}(_[0-9]{3,5}){0,2}")
+RANK_FILE = "model_optim_rng.pt"
+_OPTIMIZER_FILE = "distrib_optim.pt"
+_OLD_EXPERTS = re.compile(r"(.*mlp\.)experts\.weight([12])")
+
+
+def rank_folder(degrees: Degrees, stage: int, rank: int) -> str:
+    """`rank` counts within a stage. The same ranks are numbered once for attention, and once more for experts."""
+    tensor, expert = rank % degrees.tp, rank // degrees.etp % degrees.ep
+    return f"mp_rank_{tensor:02d}" + f"_{stage:03d}" * (degrees.pp > 1) + f"_{expert:03d}" * (degrees.ep > 1)
+
+
+class Legacy(Checkpoint):
+    format = "legacy"
+    degrees: Degrees
+
+    def __init__(self, folder: Path, listing: Sequence[str]) -> None:
+        self.folder = folder
+        self._trees: dict[str, dict[str, Any]] = {}
+        present = sorted(filter(RANK_FOLDER.fullmatch, listing))
+        self.common = self._tree(present[0])
+        self.args = args_in(self.common)
+        self._first = {name: t for chunk in self._chunks(present[0]) for name, t in chunk.items()}
+        degrees = degrees_in(self.args, folder) or self._degrees_of(present)
+        if not any(names.EXPERTS in name for name in self._first) and not self.args.get("num_experts"):
+            degrees = replace(degrees, etp=degrees.tp) if degrees.ep == 1 else degrees
+        if degrees.etp > degrees.tp:
+            cause = f"saved at {degrees}, where ranks with different experts write one file"
+            raise Refusal(folder, cause, "Save it with --ckpt-format torch_dist.")
+        self.degrees = degrees
+        ranks = range(max(degrees.tp, degrees.ep * degrees.etp))
+        self._stages = [[rank_folder(degrees, stage, rank) for rank in ranks] for stage in range(degrees.pp)]
+        self._require_files(present)
+
+    def _degrees_of(self, present: Sequence[str]) -> Degrees:
+        """Without `args`, a second number is an expert rank if the first file holds the model's end too."""
+        numbers = [[int(number) for number in name.split("_")[2:]] for name in present]
+        tp, *others = (max(column) + 1 for column in zip(*numbers, strict=False))
+        if len(others) == 1 and any(name.endswith("decoder.final_layernorm.weight") for name in self._first):
+            others.insert(0, 1)
+        pp, ep = [*others, 1, 1][:2]
+        if tp * pp * ep > limits.RANKS:
+            raise Refusal(self.folder, f"its folders number more than {limits.RANKS} ranks", RESTORE)
+        return Degrees(tp, pp, ep, max(1, len(present) // (pp * ep)) if ep > 1 else tp)
+
+    def _require_files(self, present: Sequence[str]) -> None:
+        wanted = {name for stage in self._stages for name in stage}
+        if missing := [f"{name}/{RANK_FILE}" for name in sorted(wanted) if not self._path(name).exists()]:
+            raise Refusal(self.folder, f"saved at {self.degrees}, but these are missing: {some(missing)}", RESTORE)
+        degrees = self.degrees
+        ranks = range(degrees.tp * degrees.ep * degrees.etp)
+        possible = {rank_folder(degrees, stage, rank) for stage in range(degrees.pp) for rank in ranks[: limits.RANKS]}
+        if others := sorted(set(present) - possible):
+            cause = f"saved at {degrees}, but it also holds {some(others)}"
+            raise Refusal(self.folder, cause, "Two saves are mixed here. Move away the folders of the older one.")
+
+    def _path(self, rank: str) -> Path:
+        return self.folder / rank / RANK_FILE
+
+    def _tree(self, rank: str) -> dict[str, Any]:
+        if rank not in self._trees:
+            tree = torch_file.read(self._path(rank)).tree
+            if not isinstance(tree, dict) or not ("model" in tree or "model0" in tree):
+                raise Refusal(self._path(rank), "it holds no `model`, so Megatron did not save it", RESTORE)
+            self._trees[rank] = tree
+        return self._trees[rank]
+
+    def _chunks(self, rank: str) -> list[dict[str, Lazy]]:
+        """A rank's tensors for each turn of a virtual pipeline, as they are named in the file."""
+        tree, path = self._tree(rank), self._path(rank)
+        keys = ["model"] if "model" in tree else takewhile(tree.__contains__, map("model{}".format, count()))
+        chunks = []
+        for model in map(tree.__getitem__, keys):
+            if not isinstance(model, dict) or not all(type(name) is str for name in model):
+                raise Refusal(path, "its `model` is not a dict of tensors", RESTORE)
+            if "language_model" in model:
+                fix = "Convert it with Megatron's tools/checkpoint/convert.py --saver core first."
+                raise Refusal(path, "it holds a `language_model` from before Megatron Core", fix)
+            kept = {name: value for name, value in model.items() if value is not None and names.EXTRA_STATE not in name}
+            if odd := [name for name, value in kept.items() if not isinstance(value, Lazy)]:
+                raise Refusal(path, f"these are no plain tensors: {some(odd)}", "Save it as torch_dist.")
+            chunks.append(kept)
+        return chunks
+
+    @cached_property
+    def _ranks(self) -> list[str]:
+        return sorted({rank for stage in self._stages for rank in stage})
+
+    def optimizer_bytes(self) -> int:
+        total = 0
+        for rank in self._ranks:
+            state = torch_file.leaves(self._tree(rank).get("optimizer"), self._path(rank))
+            total += sum(value.nbytes for _, value in state if isinstance(value, Lazy))
+            total += sum(path.stat().st_size for path in (self.folder / rank).glob(f"*{_OPTIMIZER_FILE}"))
+        return total
+
+    def saved_names(self) -> list[str]:
+        return [name for stage in self._stages for chunk in self._chunks(stage[0]) for name in chunk]
+
+    def spelling(self) -> names.Spelling:
+        saved = self.saved_names()
+        return names.Spelling(
+            engine=any(".layer_norm_" in name for name in saved),
+            grouped=any(".experts.linear_fc1." in name for name in saved),
+            prefix=names.prefix_of(saved),
+            mtp_layer="mtp_model_layer" if any(".mtp_model_layer." in name for name in saved) else "transformer_layer",
+        )
+
+    def _require_one_iteration(self) -> None:
+        first = self.common.get("iteration")
+        for rank in self._ranks:
+            if type(other := self._tree(rank).get("iteration")) is int and type(first) is int and other != first:
+                cause = f"it is from iteration {other}, but {self._ranks[0]} is from {first}"
+                raise Refusal(self._path(rank), cause, RESTORE)
+
+    def _weights(self, skip: Skip) -> dict[str, Lazy]:
+        self._require_one_iteration()
+        chunks = {rank: self._chunks(rank) for rank in self._ranks}
+        if len(turns := set(map(len, chunks.values()))) > 1:
+            raise Refusal(self.folder, "its ranks hold different numbers of virtual pipeline stages", RESTORE)
+        tensors: dict[str, Lazy] = {}
+        before: Counter[str] = Counter()
+        for turn, stage in product(range(turns.pop()), self._stages):
+            ranks = [self._renamed(chunks[rank][turn], before, self._path(rank)) for rank in stage]
+            for held, rank in zip(ranks, stage, strict=True):
+                if odd := sorted(held.keys() ^ ranks[0].keys()):
+                    raise Refusal(self._path(rank), f"only one of it and {stage[0]} holds {some(odd)}", RESTORE)
+            for name in filterfalse(skip, ranks[0]):
+                names.put(tensors, name, self._whole(name, ranks), self.folder)
+            for stack in ("decoder", "mtp"):
+                before[stack] = names.layer_count(ranks[0], stack) or before[stack]
+        return tensors
+
+    def _renamed(self, chunk: dict[str, Lazy], before: Counter[str], path: Path) -> dict[str, Lazy]:
+        """Each chunk numbers its layers from 0, and stages may be uneven, so count the layers before it."""
+
+        def renamed() -> Iterator[tuple[str, Lazy]]:
+            for name, tensor in chunk.items():
+                if old := _OLD_EXPERTS.fullmatch(name):
+                    name = f"{old[1]}experts.linear_fc{old[2]}.weight"
+                    tensor = self._old_experts(tensor, chunk.get(f"{old[1]}router.weight"), old[2] == "1", path)
+                name = names.unwrapped(name)
+                if layer := names.LAYER.fullmatch(name):
+                    name = f"{layer[1]}.layers.{int(layer[2]) + before[layer[1]]}.{layer[3]}"
+                yield name, tensor
+
+        return names.canonical(renamed(), path)
+
+    def _old_experts(self, tensor: Lazy, router: Lazy | None, first: bool, path: Path) -> Lazy:
+        """`GroupedMLP` keeps a rank's experts in one matrix, whose bytes are each expert's transposed weights."""
+        total, hidden = router.shape if router is not None and router.ndim == 2 else (0, 0)
+        local = total // self.degrees.ep
+        if not local * hidden or not tensor.nbytes or prod(tensor.shape) % (local * hidden):
+            raise Refusal(path, f"its grouped experts, {tensor}, do not fit its router, {router}", RESTORE)
+        inner = prod(tensor.shape) // (local * hidden)
+        shape = (local, hidden, inner) if first else (local, inner, hidden)
+        if not isinstance(tensor, Stored) or tensor.strides != row_strides(tensor.shape):
+            raise Refusal(path, "its grouped experts are not in row order", "Save it as torch_dist.")
+        return Stored(tensor.record, tensor.dtype, shape, offset=tensor.offset).permute(0, 2, 1)
+
+    def _whole(self, name: str, ranks: Sequence[dict[str, Lazy]]) -> Lazy:
+        cut = cuts.cut_of(name, ranks[0], engine=self._holds_whole_latent(name, ranks[0]))
+        parts = names.alike([rank[name] for rank in ranks], name, self.folder, axes=names.EXPERTS in name)
+        if names.EXPERTS not in name:
+            return self._joined(name, parts[: self.degrees.tp], cut)
+        etp = self.degrees.etp
+        return join([self._joined(name, parts[ep * etp : (ep + 1) * etp], cut) for ep in range(self.degrees.ep)])
+
+    def _holds_whole_latent(self, name: str, rank: dict[str, Lazy]) -> bool:
+        """The up projection's columns, which are never cut, say how many rows the whole down projection has."""
+        latent = cuts.LATENT_DOWN.fullmatch(name)
+        up = rank.get(name.replace("_down_", "_up_"))
+        if not latent or up is None or not up.ndim or not rank[name].ndim:
+            return True
+        rotary = count_in(self.args, "qk_pos_emb_head_dim", self.folder) if latent[1] == "kv" else 0
+        return rank[name].shape[0] >= up.shape[-1] + (rotary or 0)
+
+    def _joined(self, name: str, parts: Sequence[Lazy], cut: cuts.Cut | None) -> Lazy:
+        if cut is not None and cut.axis is not None:
+            if not cut.divides(parts[0], 1):
+                raise Refusal(self.folder, f"{name} is {parts[0]}, which has too few axes", RESTORE)
+            return cut.join(parts)
+        if all(same_bits(parts[0], part) for part in parts[1:]):
+            return parts[0]
+        if cut is None:
+            cause = f"{name} differs between TP ranks, and we do not know how it is cut"
+            raise Refusal(self.folder, cause, f"Save it as torch_dist, or leave it out with --drop '{name}'.")
+        raise Corrupt(self.folder, f"{name} must be the same on every TP rank, but it differs", RESTORE)

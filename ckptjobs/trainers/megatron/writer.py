@@ -1,0 +1,122 @@
+"""Laying out whole tensors as a Megatron checkpoint of either format, at any degrees."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from ckptjobs.core import limits
+from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.lazy import Lazy, join, zeros
+from ckptjobs.core.plan import File, Unit, alone
+from ckptjobs.formats import dcp_writer, pickles
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.megatron import cuts, dist_writer, legacy, legacy_writer, names
+from ckptjobs.trainers.megatron.checkpoint import DEGREE_ARGS, Target, count_in
+from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, OUTPUT
+
+FILES = (
+    runs.TRACKER,
+    rf"(?P<iteration>iter_[0-9]+|release)/({dcp_writer.FILES}|metadata\.json|common\.pt"
+    rf"|{legacy.RANK_FOLDER.pattern}/(model_optim_rng|distrib_optim)\.pt)",
+)
+"""`Plan.replaces` for such an output."""
+
+_PIPELINE_ARGS: Mapping[str, object] = {
+    "virtual_pipeline_model_parallel_size": None,
+    "num_layers_per_virtual_pipeline_stage": None,
+    "num_virtual_stages_per_pipeline_rank": None,
+    "pipeline_model_parallel_layout": None,
+    "decoder_first_pipeline_num_layers": None,
+    "decoder_last_pipeline_num_layers": None,
+    "account_for_embedding_in_pipeline_split": False,
+    "account_for_loss_in_pipeline_split": False,
+}
+
+
+@dataclass(frozen=True)
+class Written:
+    units: list[Unit]
+    layout: dict[str, Any]
+    """The arguments that Megatron needs, besides the model's, to load this."""
+
+
+def write(tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, where: Path) -> Written:
+    """`tensors` have canonical names. `args` are the model's, and are saved if they have all that Megatron checks."""
+    degrees = target.degrees
+    if degrees.tp * degrees.pp * degrees.ep > limits.RANKS:
+        fix = "Lower --target-tp, --target-pp or --target-ep."
+        raise Refusal(where, f"{degrees} is past the limit of {limits.RANKS} ranks", fix)
+    padded = _padded(tensors, (count_in(args, "make_vocab_size_divisible_by", where) or 128) * degrees.tp, where)
+    _require_divisible(padded, args, target, where)
+    stages = _stages(names.layer_count(padded), degrees.pp)
+    layout: dict[str, Any] = {DEGREE_ARGS[name]: degree for name, degree in asdict(degrees).items()}
+    layout |= {"padded_vocab_size": padded[EMBEDDING].shape[0], "ckpt_format": target.format.replace("legacy", "torch")}
+    if len(stages[-1]) != len(stages[0]):
+        layout["decoder_last_pipeline_num_layers"] = len(stages[-1])
+    if target.format == "legacy":
+        layout["transformer_impl"] = "transformer_engine" if target.spelling.engine else "local"
+        layout["moe_grouped_gemm"] = target.spelling.grouped and any(EXPERTS in name for name in padded)
+
+    common = {"checkpoint_version": 3.0, "iteration": max(runs.order(target.iteration), 0), **target.common}
+    if args.keys() >= {"num_layers", "hidden_size", "num_attention_heads"}:
+        saved = {**args, **_PIPELINE_ARGS, **layout, "no_save_optim": True, "no_save_rng": True}
+        saved |= {"transformer_pipeline_model_parallel_size": degrees.pp, "use_dist_ckpt": target.format != "legacy"}
+        common["args"] = pickles.instance("argparse", "Namespace", saved)
+    folder = runs.megatron_folder(target.iteration) + "/"
+    if target.format == "legacy":
+        units = legacy_writer.units(padded, common, target, stages, folder)
+    else:
+        periods = (args.get(name) for name in ("moe_layer_freq", "linear_attention_freq"))
+        numbered = target.spelling.numbered or any(period not in (None, 0, 1) for period in periods)
+        units = alone(dist_writer.files(padded, common, target, folder, numbered))
+    return Written([*units, (File(runs.TRACKER, [str(target.iteration).encode()]),)], layout)
+
+
+def _padded(tensors: Mapping[str, Lazy], multiple: int, where: Path) -> dict[str, Lazy]:
+    result = dict(tensors)
+    for name in tensors.keys() & {EMBEDDING, OUTPUT}:
+        tensor = tensors[name]
+        if tensor.ndim != 2 or tensor.shape != tensors[EMBEDDING].shape or multiple > 1 << 24:
+            cause = f"{name} is {tensor}, which is no vocabulary that can be padded to a multiple of {multiple} rows"
+            raise Refusal(where, cause, "Only language models convert.")
+        if extra := -tensor.shape[0] % multiple:
+            result[name] = join([tensor, zeros(tensor.dtype, (extra, tensor.shape[1]))])
+    return result
+
+
+def _require_divisible(tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, where: Path) -> None:
+    tp, pp, ep = target.degrees.tp, target.degrees.pp, target.degrees.ep
+
+    def refuse(cause: str, flag: str) -> Refusal:
+        return Refusal(where, cause, f"Choose another --target-{flag}.")
+
+    if (heads := count_in(args, "num_attention_heads", where) or tp) % tp:
+        raise refuse(f"its {heads} attention heads do not divide by TP {tp}", "tp")
+    groups = count_in(args, "num_query_groups", where) if args.get("group_query_attention") else None
+    if groups and groups % tp and tp % groups:
+        raise refuse(f"its {groups} key-value heads neither divide by TP {tp} nor divide it", "tp")
+    if pp > (layers := names.layer_count(tensors)):
+        raise refuse(f"its {layers} layers cannot fill PP {pp}", "pp")
+    experts = {tensor.shape[0] if tensor.ndim else 1 for name, tensor in tensors.items() if EXPERTS in name}
+    if max(experts, default=0) * layers > limits.TENSORS:
+        raise Refusal(where, f"its experts number more than {limits.TENSORS}", "Use an undamaged checkpoint.")
+    if ep > 1 and not experts:
+        raise refuse(f"it has no experts to spread over EP {ep}", "ep")
+    if any(count % ep for count in experts):
+        raise refuse(f"its {some(experts)} experts do not divide by EP {ep}", "ep")
+    known = {name: cuts.cut_of(name, tensors, target.spelling.engine) for name in tensors}
+    if unknown := [name for name, cut in known.items() if cut is None]:
+        cause = f"we do not know how Megatron cuts these tensors: {some(unknown)}"
+        raise Refusal(where, cause, "Let Megatron itself load and save this model.")
+    uneven = (name for name, cut in known.items() if cut and not cut.divides(tensors[name], target.degrees.of(name)))
+    if listed := some(f"{name} ({tensors[name]})" for name in uneven):
+        raise refuse(f"these tensors do not divide by TP {tp}: {listed}", "tp")
+
+
+def _stages(layers: int, pp: int) -> list[range]:
+    """Megatron gives all stages but the last as many layers each."""
+    each = -(-layers // pp)
+    each -= each * (pp - 1) >= layers
+    return [range(*ends) for ends in pairwise([*range(0, each * pp, each), layers])]

@@ -1,0 +1,1 @@
+"""epfLLM's Megatron-LLM, a fork from before Megatron Core."""

@@ -1,0 +1,146 @@
+"""epfLLM Megatron-LLM folders: a `torch.save` file for each tensor-parallel rank of each pipeline stage."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckptjobs.core import limits, receipt
+from ckptjobs.core.errors import Refusal, log, some
+from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.plan import File
+from ckptjobs.core.receipt import Iteration
+from ckptjobs.core.sources import RESTORE
+from ckptjobs.core.stored import whole_file
+from ckptjobs.formats import pickles, torch_file
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.agreement import brief, require_agreement
+
+FILES = (
+    re.escape(runs.TRACKER),
+    r"tokenizer\.model",
+    r"(?P<iteration>iter_[0-9]+|release)/mp_rank_[0-9_]+/(model_optim_rng|model_rng|optim)\.pt",
+)
+"""`Plan.replaces` for such an output."""
+
+_RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,5})(?:_([0-9]{3,5}))?(?:_[0-9]{3,6})?")
+_MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")
+_OPTIMIZER_SHARD = "optim.pt"
+_TP, _PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
+_SHARED_ARGS = (_TP, _PP, "num_layers", "hidden_size", "num_attention_heads", "num_attention_heads_kv", "kv_channels")
+_FOREIGN = "Name a checkpoint of epfLLM's Megatron-LLM."
+
+
+@dataclass(frozen=True)
+class Rank:
+    path: Path
+    tree: dict[Any, Any]
+    protocol: int
+
+    @property
+    def args(self) -> dict[str, Any]:
+        return pickles.attributes(self.tree.get("args"))
+
+    def count(self, name: str, default: int | None = None) -> int:
+        """One of `args`."""
+        value = default if self.args.get(name) is None else self.args[name]
+        if type(value) is not int or not 0 < value < 1 << 31:
+            raise Refusal(self.path, f"args.{name} must be a count, not {brief(value)}", _FOREIGN)
+        return value
+
+    @property
+    def models(self) -> list[dict[Any, Any]]:
+        """The state of each virtual stage, in order."""
+        keys = ["model"] if "model" in self.tree else []
+        keys += (key for stage in range(len(self.tree)) if (key := f"model{stage}") in self.tree)
+        models = [self.tree[key] for key in keys]
+        if not models or not all(isinstance(m, dict) and isinstance(m.get("language_model"), dict) for m in models):
+            raise Refusal(self.path, "it has no `language_model` under `model`, so no query_key_value either", _FOREIGN)
+        return models
+
+    def tensors(self, tree: Any) -> dict[tuple[Any, ...], Lazy]:
+        """The tensors in a part of this file, in the file's order, by the keys that lead to them."""
+        return {path: leaf for path, leaf in torch_file.leaves(tree, self.path) if isinstance(leaf, Lazy)}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    iteration: Iteration
+    stages: Sequence[Sequence[Rank]]
+    """The tensor-parallel ranks of each pipeline stage."""
+    optimizer_shards: Sequence[Path]
+    """The distributed optimizer's files."""
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return [rank for stage in self.stages for rank in stage]
+
+    def name_of(self, rank: Rank) -> str:
+        """The rank's file, as a path in a run's folder."""
+        return f"{runs.megatron_folder(self.iteration)}/{rank.path.parent.name}/{rank.path.name}"
+
+
+def _holding(save: runs.Save, files: Sequence[str]) -> list[Path]:
+    paths = (save.folder / name / file for name in save.names if _RANK_FOLDER.fullmatch(name) for file in files)
+    return list(filter(Path.exists, paths))
+
+
+def _rank(path: Path) -> Rank:
+    file = torch_file.read(path)
+    if not isinstance(file.tree, dict) or not pickles.attributes(file.tree.get("args")):
+        raise Refusal(path, "it has no `args`, which give the model's sizes", _FOREIGN)
+    return Rank(path, file.tree, file.protocol)
+
+
+def first_rank(save: runs.Save) -> Rank | None:
+    return next(map(_rank, _holding(save, _MODEL_FILES)), None)
+
+
+def _rank_folders(first: Rank, found: Sequence[str]) -> list[list[str]]:
+    places = [match for match in map(_RANK_FOLDER.fullmatch, found) if match]
+    tp = first.count(_TP, 1 + max(int(place[1]) for place in places))
+    pp = first.count(_PP, 1 + max(int(place[2] or 0) for place in places))
+    if tp * pp > limits.RANKS:
+        raise Refusal(first.path, f"its args give {tp * pp} ranks, past the limit of {limits.RANKS}", _FOREIGN)
+    return [[f"mp_rank_{rank:02}" + f"_{stage:03}" * (pp > 1) for rank in range(tp)] for stage in range(pp)]
+
+
+def read(save: runs.Save) -> Checkpoint:
+    """Headers alone. Every rank that `args` speaks of must be there, and from the same save."""
+    folder, paths = save.folder, _holding(save, _MODEL_FILES)
+    if not paths:
+        fix = f"Name the folder that holds {runs.TRACKER}, or choose another iteration."
+        raise Refusal(folder, f"it has no rank files such as mp_rank_00/{_MODEL_FILES[0]}", fix)
+    found = {path.parent.name: path for path in paths}
+    if twice := [path.parent.name for path in paths if found[path.parent.name] != path]:
+        cause = f"these folders hold both {' and '.join(_MODEL_FILES)}: {some(twice)}"
+        raise Refusal(folder, cause, "They come from different saves. Remove the stale files.")
+    first = _rank(paths[0])
+    stages = _rank_folders(first, list(found))
+    wanted = [name for stage in stages for name in stage]
+    degrees = f"TP {len(stages[0])} and PP {len(stages)}"
+    if missing := [name for name in wanted if name not in found]:
+        raise Refusal(folder, f"it was saved at {degrees}, but these ranks are missing: {some(missing)}", RESTORE)
+    if spare := sorted(found.keys() - set(wanted)):
+        log.warning("%s: a save at %s has no %s, which the trainer and we pass over", folder, degrees, some(spare))
+
+    ranks = {name: first if found[name] == first.path else _rank(found[name]) for name in wanted}
+    facts = {f"args.{key}": {name: brief(rank.args.get(key)) for name, rank in ranks.items()} for key in _SHARED_ARGS}
+    for key in ("iteration", "checkpoint_version"):
+        facts[key] = {name: brief(rank.tree.get(key)) for name, rank in ranks.items()}
+    facts["the number of virtual stages"] = {name: str(len(rank.models)) for name, rank in ranks.items()}
+    require_agreement(folder, facts)
+    inner = runs.iteration_of(brief(first.tree.get("iteration")))
+    return Checkpoint(
+        save.iteration if save.iteration is not None else inner or "release",
+        [[ranks[name] for name in stage] for stage in stages],
+        _holding(save, [_OPTIMIZER_SHARD]),
+    )
+
+
+def side_files(run: Path | None, iteration: Iteration) -> list[File]:
+    """A new tracker, and the plain files beside the old one, such as the tokenizer."""
+    beside = sorted(path for path in run.iterdir() if path.is_file()) if run else []
+    copied = (File(path.name, [whole_file(path)]) for path in beside if path.name not in (runs.TRACKER, receipt.NAME))
+    return [File(runs.TRACKER, [str(iteration).encode()]), *copied]

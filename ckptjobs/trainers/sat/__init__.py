@@ -1,0 +1,1 @@
+"""SwissArmyTransformer (SAT), and GLM-130B, which it trained."""

@@ -1,0 +1,95 @@
+"""SwissArmyTransformer folders: `latest`, `model_config.json`, and a file for each tensor-parallel rank."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckptjobs.core import limits
+from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.plan import File, json_file
+from ckptjobs.core.receipt import Iteration
+from ckptjobs.core.sources import RESTORE, read_json
+from ckptjobs.formats import torch_file
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.agreement import brief, require_agreement
+
+CONFIG = "model_config.json"
+RANK_FILE = re.compile(r"mp_rank_(0[0-9]|[1-9][0-9]{1,9})_model_states\.pt")
+FILES = (runs.SAT_TRACKER, re.escape(CONFIG), rf"(?P<iteration>[0-9]+|release)/{RANK_FILE.pattern}")
+"""`Plan.replaces` for such an output."""
+
+_DEGREE = "model_parallel_size"
+_KEPT = ("module", "iteration")
+
+
+def rank_file(rank: int) -> str:
+    return f"mp_rank_{rank:02}_model_states.pt"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    iteration: Iteration
+    trees: Sequence[Mapping[Any, Any]]
+    """Each rank's whole file. All have the same tensor names, dtypes and shapes in `module`."""
+    config: dict[str, Any] | None
+
+    @property
+    def ranks(self) -> list[dict[str, Lazy]]:
+        return [tree["module"] for tree in self.trees]
+
+    @property
+    def training_keys(self) -> list[str]:
+        """The keys beside the model, which hold for one degree only."""
+        return list(dict.fromkeys(brief(key) for tree in self.trees for key in tree if key not in _KEPT))
+
+    def rank_files(self, ranks: Sequence[Mapping[str, Lazy]]) -> list[File]:
+        """The files of this iteration with other ranks."""
+        kept = {key: self.trees[0][key] for key in _KEPT if key in self.trees[0]}
+        return [
+            torch_file.file(f"{self.iteration}/{rank_file(rank)}", kept | {"module": dict(module)})
+            for rank, module in enumerate(ranks)
+        ]
+
+    def side_files(self, tp: int) -> list[File]:
+        config = [] if self.config is None else [json_file(CONFIG, self.config | {_DEGREE: tp})]
+        return [File(runs.SAT_TRACKER, [str(self.iteration).encode()]), *config]
+
+
+def _tree(path: Path) -> dict[Any, Any]:
+    tree = torch_file.read(path).tree
+    fix = "Name a checkpoint that SwissArmyTransformer saved."
+    if not isinstance(tree, dict) or not isinstance(module := tree.get("module"), dict) or not module:
+        raise Refusal(path, "it has no tensors under the key `module`", fix)
+    if odd := [brief(name) for name, value in module.items() if type(name) is not str or not isinstance(value, Lazy)]:
+        raise Refusal(path, f"these entries of `module` are not plain tensors: {some(odd)}", fix)
+    return tree
+
+
+def read(save: runs.Save) -> Checkpoint:
+    """Headers alone. Whether the last ranks are there shows only in the shapes, which are the layout's business."""
+    folder = save.folder
+    found = {int(match[1]) for match in map(RANK_FILE.fullmatch, save.names) if match}
+    if not found:
+        fix = f"Name the folder that holds `{runs.SAT_TRACKER}`, or choose another iteration."
+        raise Refusal(folder, f"it has no rank files such as {rank_file(0)}", fix)
+    if len(found) <= max(found):
+        missing = some(rank_file(rank) for rank in range(min(max(found), limits.RANKS)) if rank not in found)
+        raise Refusal(folder, f"it has rank {max(found)}, but these files are missing: {missing}", RESTORE)
+    trees = {rank_file(rank): _tree(folder / rank_file(rank)) for rank in range(len(found))}
+    facts = {"iteration": {file: brief(tree.get("iteration", "none")) for file, tree in trees.items()}}
+    for name in dict.fromkeys(name for tree in trees.values() for name in tree["module"]):
+        facts[name] = {file: str(tree["module"].get(name, "absent")) for file, tree in trees.items()}
+    require_agreement(folder, facts)
+
+    first = trees[rank_file(0)]
+    config = (save.root or folder) / CONFIG
+    return Checkpoint(
+        folder,
+        save.iteration if save.iteration is not None else runs.iteration_of(brief(first.get("iteration"))) or "release",
+        list(trees.values()),
+        read_json(config) if config.exists() else None,
+    )
