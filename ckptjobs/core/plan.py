@@ -61,7 +61,8 @@ class Plan:
     units: Sequence[Unit]
     replaces: Sequence[str] = ()
     """Regular expressions for the files of an old output of this format that has no receipt. Forcing deletes these
-    and files named like the plan's, and no others. A group `iteration` must have one value in the whole folder."""
+    and files named like the plan's, and no others. A group `iteration` must have one value in the whole folder,
+    and a group `weights` marks the files without which the folder is no checkpoint."""
     other_inputs: Sequence[Path] = ()
     """Input folders besides the source's, such as an origin."""
     details: Mapping[str, object] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from ckptjobs.core.plan import File, Part, size_of
 from ckptjobs.formats import dcp, pickles, torch_file
 from ckptjobs.formats.pickles import Foreign, Size, instance, named
 
-FILES = r"(__[0-9]+)?\.metadata|__[0-9]+_[0-9]+\.distcp"
+FILES = r"(__[0-9]+)?\.metadata|(?P<weights>__[0-9]+_[0-9]+\.distcp)"
 """Matches the name of any file of a DCP folder."""
 
 _CHUNK_BYTES = 256 << 20  # `dcp.load` reads a whole chunk for any part of it

@@ -29,7 +29,8 @@ WEIGHT_SUFFIXES = (
 _NO_WEIGHTS = r"(?!(training_args|spk_dict|tokenizer|vocab)\.)"  # these end as weights do
 WEIGHT_FILE = re.compile(rf"{_NO_WEIGHTS}.*\.({'|'.join(WEIGHT_SUFFIXES)})(\.index(\.\w+)?\.json)?")
 FILES = (
-    r"((pytorch_|adapter_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
+    r"(?P<weights>(pytorch_|adapter_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin))",
+    r"((pytorch_)?model\.(safetensors|bin)\.index\.json"
     r"|([\w.-]*(config|tokenizer|vocab|tokens|chat_template)[\w.-]*)\.(json|txt|model|jinja)|merges\.txt|[\w.-]+\.tiktoken"
     r"|(modeling|configuration|tokenization|processing)_\w+\.py|additional_chat_templates/[^/]+\.jinja"
     r"|README\.md|LICENSE[\w.]*|\.gitattributes)",

@@ -18,8 +18,8 @@ from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, OUTPUT
 
 FILES = (
     runs.TRACKER,
-    rf"(?P<iteration>iter_[0-9]+|release)/({dcp_writer.FILES}|metadata\.json|common\.pt"
-    rf"|{legacy.RANK_FOLDER.pattern}/(model_optim_rng|distrib_optim)\.pt)",
+    rf"(?P<iteration>iter_[0-9]+|release)/({dcp_writer.FILES}|metadata\.json|common\.pt)",
+    rf"(?P<iteration>iter_[0-9]+|release)/{legacy.RANK_FOLDER.pattern}/(?P<weights>model_optim_rng|distrib_optim)\.pt",
 )
 """`Plan.replaces` for such an output."""
 

@@ -20,7 +20,7 @@ from ckptjobs.trainers.agreement import brief, require_agreement
 FILES = (
     re.escape(runs.TRACKER),
     r"tokenizer\.model",
-    r"(?P<iteration>iter_[0-9]+|release)/mp_rank_[0-9_]+/(model_optim_rng|model_rng|optim)\.pt",
+    r"(?P<iteration>iter_[0-9]+|release)/mp_rank_[0-9_]+/(?P<weights>model_optim_rng|model_rng|optim)\.pt",
 )
 """`Plan.replaces` for such an output."""
 

@@ -18,7 +18,7 @@ from ckptjobs.trainers.agreement import brief, require_agreement
 
 CONFIG = "model_config.json"
 RANK_FILE = re.compile(r"mp_rank_(0[0-9]|[1-9][0-9]{1,9})_model_states\.pt")
-FILES = (runs.SAT_TRACKER, re.escape(CONFIG), rf"(?P<iteration>[0-9]+|release)/{RANK_FILE.pattern}")
+FILES = (runs.SAT_TRACKER, re.escape(CONFIG), rf"(?P<iteration>[0-9]+|release)/(?P<weights>{RANK_FILE.pattern})")
 """`Plan.replaces` for such an output."""
 
 _DEGREE = "model_parallel_size"
