@@ -12,10 +12,9 @@ from ckptjobs.core.lazy import Lazy, zeros
 from ckptjobs.core.plan import File, Trailer, json_file
 from ckptjobs.formats import dcp
 from ckptjobs.models.families import family_of
-from ckptjobs.models.megatron_args import model_args
-from ckptjobs.models.megatron_shapes import model_shapes
+from ckptjobs.models.model import Model
 from ckptjobs.trainers.huggingface import folder as hf
-from ckptjobs.trainers.megatron import writer
+from ckptjobs.trainers.megatron import arguments, writer
 from ckptjobs.trainers.megatron.checkpoint import Degrees, Target
 from ckptjobs.trainers.megatron.names import Spelling
 
@@ -42,13 +41,12 @@ def _save(files: Iterable[File], folder: Path, sparse: bool) -> None:
 
 def write(hf_config: Mapping[str, Any], root: Path, *, sparse: bool, tp: int = 1) -> int:
     """Make the checkpoint `root/in` and its origin `root/origin`, and give the number of chunks."""
-    family, config = family_of(hf_config, "the benchmark")
-    args = model_args(family, config)
-    shapes = model_shapes(family, config, args, config.count("num_nextn_predict_layers", default=0))
-    tensors = {name: zeros(BFLOAT16, shape) for name, shape in shapes.items()}
-    written = writer.write(tensors, args, Target("torch_dist", Degrees(tp=tp, etp=tp), Spelling()), root)
+    model = Model(*family_of(hf_config, "the benchmark"), mtp_layers=hf_config.get("num_nextn_predict_layers", 0))
+    tensors = {name: zeros(BFLOAT16, shape) for name, shape in model.megatron_shapes.items()}
+    target = Target("torch_dist", Degrees(tp=tp, etp=tp), Spelling(), family=model.family)
+    written = writer.write(tensors, arguments.as_megatron_takes(model.args), target, root)
     _save((file for unit in written.units for file in unit), root / "in", sparse)
-    origin = hf.weight_shards(family.to_hf(tensors, config, "the benchmark")[0], 5 * 10**9)
+    origin = hf.weight_shards(model.to_hf(tensors, "the benchmark")[0], 5 * 10**9)
     _save([*origin, json_file(hf.CONFIG, hf_config)], root / "origin", sparse=True)
     stored = dcp.Checkpoint(root / "in" / "release")
     return sum(len(stored.boxes(name)) for name in stored)

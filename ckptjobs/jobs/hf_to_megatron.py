@@ -44,7 +44,7 @@ def plan(options: Options) -> Plan:
     imported = from_hf(stored, model.config, model.name)
     engine = options.transformer_impl != "local"
     spelling = names.Spelling(engine, grouped=engine, prefix=imported.prefix)
-    target = Target(options.format, options.degrees(imported.tensors), spelling)
+    target = Target(options.format, options.degrees(imported.tensors), spelling, family=imported.model.family)
     written = writer.write(imported.tensors, ALWAYS_SAVED | imported.args, target, options.input_dir)
     advice = options.advice("Train it with these flags:", imported.args | written.layout)
     return Plan(source, written.units, writer.FILES, details={"dropped": dropped} if dropped else {}, advice=advice)

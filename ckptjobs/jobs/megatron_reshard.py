@@ -11,7 +11,7 @@ from ckptjobs.core.sources import RESTORE
 from ckptjobs.jobs.options import MegatronOutputOptions
 from ckptjobs.trainers import megatron, runs
 from ckptjobs.trainers.megatron import names, writer
-from ckptjobs.trainers.megatron.checkpoint import Checkpoint, Format, Target, count_in
+from ckptjobs.trainers.megatron.checkpoint import Format, MegatronCheckpoint, Target, count_in
 
 _KEPT = ("iteration", "num_floating_point_operations_so_far")
 
@@ -27,7 +27,7 @@ class Options(MegatronOutputOptions):
     """Go on although the checkpoint has optimizer state, which the output will lack."""
 
 
-def _require_whole(tensors: Mapping[str, Lazy], checkpoint: Checkpoint) -> None:
+def _require_whole(tensors: Mapping[str, Lazy], checkpoint: MegatronCheckpoint) -> None:
     """With no config to hold it against, this is all that can show a missing stage."""
     folder, args = checkpoint.folder, checkpoint.args
     layers = {int(layer[2]) for layer in map(names.LAYER.fullmatch, tensors) if layer and layer[1] == "decoder"}
@@ -56,8 +56,8 @@ def plan(options: Options) -> Plan:
 
     degrees = options.degrees(tensors, checkpoint.degrees)
     spelling = checkpoint.spelling()
-    if options.transformer_impl and spelling.engine != (engine := options.transformer_impl != "local"):
-        spelling = replace(spelling, engine=engine, grouped=engine)
+    if options.transformer_impl and spelling.transformer_engine != (engine := options.transformer_impl != "local"):
+        spelling = replace(spelling, transformer_engine=engine, grouped=engine)
     common = {key: checkpoint.common[key] for key in _KEPT if key in checkpoint.common}
     counted = common.get("iteration")
     iteration = counted if save.iteration is None and type(counted) is int and 0 < counted < 1e18 else save.iteration

@@ -1,141 +1,155 @@
-"""A model family is a table of rules. This module runs such a table, in either direction."""
+"""A family: all that is known of one kind of model, as its file states it. Nothing here depends on a config."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import count
-from typing import Any
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.models.config import Config
-from ckptjobs.models.rules import Misfit, Same
+from ckptjobs.models.formulas import Formula, Names
 
-_WRONG_MODEL = "Name the Hugging Face model that was trained."
+EXPERT = "<expert>"
+"""In a Hugging Face name, an expert's number."""
+
+CutKind = Literal["whole", "rows", "columns", "gated_rows", "rows_if_local"]
+"""How tensor parallelism cuts a tensor.
+
+- `gated_rows`: a rank has its gate rows and then its up rows, or plain rows in an MLP without a gate.
+- `rows_if_local`: rows in Megatron's local layers, and whole in Transformer Engine's.
+"""
+
+Holdings = Mapping[str, tuple[str, ...]]
+"""Each tensor's name -> the parts that it holds, as in `{"q_proj.weight": ("q", "gate"), "k_proj.weight": ("k",)}`."""
+
+WHOLE_TENSOR = "all"
+"""The one part of a tensor that has no others."""
 
 
 @dataclass(frozen=True)
-class Block:
-    """Rules under a prefix on each side, in which `#` is a layer's number.
+class Template:
+    """A name with formulas in angle brackets, as in `model.layers.<layers + depth>.`."""
 
-    Where several rules name one tensor, the first holds, unless the origin on disk has another one's names.
-    """
+    pieces: tuple[str | Formula, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str, where: str) -> "Template":
+        pieces: list[str | Formula] = []
+        for piece in re.split(r"(<[^<>]*>)", text):
+            is_formula = piece.startswith("<") and piece != EXPERT
+            pieces.append(Formula(piece[1:-1], where) if is_formula else piece)
+        return cls(tuple(pieces))
+
+    def __call__(self, names: Names) -> str:
+        return "".join(piece if isinstance(piece, str) else f"{piece(names)!s:.100}" for piece in self.pieces)
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way in which Hugging Face stores a rule's parts."""
+
+    tensors: Holdings
+    groups: Formula | None = None
+    """In each tensor the parts take turns so many times."""
+    transposed: bool = False
+    unsqueezed: bool = False
+    """There is a first axis of size 1."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A Megatron tensor: its shape, its cut, and what Hugging Face makes of it."""
+
+    tensors: Holdings
+    """Mostly one. torch_dist saves each part of Mamba's `in_proj` under its own name."""
+    forms: Sequence[Form]
+    """The first holds, unless the origin has another."""
+    shape: Sequence[Formula | None]
+    """None stands for the axis along which the parts lie."""
+    parts: Mapping[str, Formula]
+    cut: CutKind = "whole"
+    conditions: Sequence[Formula] = ()
+    groups: Formula | None = None
+    """In Megatron the parts take turns so many times, as Q, K and V do for each key-value head."""
+    fused: str | None = None
+    """The one tensor in which a rank keeps its rows of all `tensors`."""
+    unused: Mapping[str, str] = field(default_factory=dict)
+    """Parts that Hugging Face lacks and Megatron never reads -> the part that fills them, or `zeros`."""
+    minus_one: bool = False
+    """Megatron stores Hugging Face's values minus 1. No other rule computes."""
+
+
+@dataclass(frozen=True)
+class Module:
+    """Rules that share a prefix on each side, and a condition."""
+
+    rules: Sequence[Rule]
+    place: str
+    megatron: Template
+    hf: Template
+    when: Formula | None
+    experts: Formula | None
+    """Each tensor is stacked for so many experts."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where modules stand: once in the model, or once in each `layer` up to `count`."""
+
+    holds: str
+    """The modules that name this place."""
+    megatron: Template
+    hf: Template
+    count: Formula | None
+    when: Formula | None
+    mtp: bool
+    """It comes again for each `depth` of multi-token prediction."""
+    values: Mapping[str, Formula]
+    """These replace the family's here."""
+    copies: Mapping[str, str]
+    """Names under which some origins repeat a tensor of the main model, as `shared_head.head.weight` -> Megatron's."""
+
+
+@dataclass(frozen=True)
+class Tower:
+    """A module of transformers that the trainer runs as it is, whole on each rank. Only its prefix changes."""
 
     megatron: str
-    hf: str
-    rules: Sequence[Same]
-    after_layers: bool = False
-    """Hugging Face goes on counting from the model's last layer."""
-
-    @cached_property
-    def spelt_out(self) -> list[Same]:
-        return [
-            replace(rule, megatron=rule.megatron.replace("*", kind), hf=rule.hf.replace("*", kind))
-            for rule in self.rules
-            for kind in (("weight", "bias") if "*" in rule.megatron else ("",))
-        ]
-
-    def prefixes(self, number: int, config: Config) -> tuple[str, str]:
-        theirs = number + config.layers * self.after_layers
-        return self.megatron.replace("#", str(number)), self.hf.replace("#", str(theirs))
+    hf: Template
+    when: Formula | None
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
-    layer: Sequence[Same]
-    root: str = "model."
-    """What stands before `embed_tokens`, `layers` and `norm` in Hugging Face's names."""
-    mtp: Sequence[Block] = ()
-    """Each multi-token-prediction layer."""
-    mtp_copies: Mapping[str, str] = field(default_factory=dict)
-    """Names in the first MTP block under which some origins repeat a tensor of the main model."""
-    towers: Mapping[str, str] = field(default_factory=dict)
-    """Megatron's prefix -> Hugging Face's, for modules that the trainer runs as they are."""
-    args: Mapping[str, Any] = field(default_factory=dict)
-    """Megatron's arguments that the family fixes, whatever the config says."""
-    tower_args: Mapping[str, Any] = field(default_factory=dict)
-    """Those that change when the towers are trained too."""
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    model_type: str
+    architecture: str | None
+    rank: int
+    """Of families that fit a checkpoint equally well, the lowest is the plainest."""
+    sections: Sequence[str]
+    """The way to the language model's keys in the config."""
+    defaults: Mapping[str, Formula]
     """What transformers assumes where the config is silent."""
+    values: Mapping[str, Formula]
+    """Names for other formulas to use."""
+    settings: Mapping[str, Formula]
+    """Each of Megatron's arguments, from the config's keys."""
+    limits: Mapping[Template, Formula]
+    """What is wrong with a config -> when that is so."""
+    beyond_flags: Mapping[Template, Formula]
+    """What Megatron's flags cannot describe -> when the model has it."""
+    unlisted: Formula | None
+    """When the Hugging Face model has tensors that no rule lists."""
+    wrapper: str
+    """What stands before the language model's names in a checkpoint with towers."""
+    places: Sequence[Place]
+    modules: Sequence[Module]
+    towers: Sequence[Tower]
+    data: Mapping[str, Any]
+    """The file's content, with all that it extends."""
 
-    @cached_property
-    def ends(self) -> Block:
-        rules = (
-            Same("embedding.word_embeddings.weight", f"{self.root}embed_tokens.weight"),
-            Same("decoder.final_layernorm.weight", f"{self.root}norm.weight"),
-            Same("output_layer.weight", "lm_head.weight"),
-        )
-        return Block("", "", rules)
+    @property
+    def computes(self) -> bool:
+        """Whether any rule changes values. The others only move them, so they suit an optimizer's moments too."""
+        return any(rule.minus_one for module in self.modules for rule in module.rules)
 
-    @cached_property
-    def layers(self) -> Block:
-        return Block("decoder.layers.#.", f"{self.root}layers.#.", self.layer)
-
-    def has(self, megatron_name: str) -> bool:
-        return any(rule.megatron == megatron_name for rule in self.layers.spelt_out)
-
-    def _places(self, config: Config, left: Mapping[str, Lazy]) -> Iterator[tuple[Block, str, str]]:
-        """Each block with its two prefixes. MTP layers go on for as long as they use up some of `left`."""
-        yield self.ends, "", ""
-        for number in range(config.layers):
-            yield self.layers, *self.layers.prefixes(number, config)
-        for number in count():
-            before = len(left)
-            for block in self.mtp:
-                yield block, *block.prefixes(number, config)
-            if len(left) == before:
-                return
-
-    def copies(self, config: Config, layers: int) -> dict[str, str]:
-        """Hugging Face's names for the repeated tensors of so many MTP layers -> the tensor that each repeats."""
-        prefixes = [block.prefixes(number, config)[1] for block in self.mtp[:1] for number in range(layers)]
-        return {prefix + name: source for prefix in prefixes for name, source in self.mtp_copies.items()}
-
-    def to_hf(
-        self, tensors: Mapping[str, Lazy], config: Config, where: str, on_disk: Container[str] = ()
-    ) -> tuple[dict[str, Lazy], dict[str, Lazy]]:
-        """The tensors under Hugging Face's names, and those that no rule takes."""
-        left, made = dict(tensors), dict[str, Lazy]()
-        for block, ours, theirs in self._places(config, left):
-            rules = [rule for rule in block.spelt_out if ours + rule.megatron in left]
-            for rule in sorted(rules, key=lambda rule: theirs + rule.hf_names(config)[0] not in on_disk):
-                name, targets = ours + rule.megatron, [theirs + name for name in rule.hf_names(config)]
-                if name in left and targets[0] not in made:
-                    try:
-                        made.update(zip(targets, rule.to_hf(left[name], config), strict=True))
-                    except Misfit as need:
-                        cause = f"{name} is {left[name]}, but {config.where} calls for {need}"
-                        raise Refusal(where, cause, _WRONG_MODEL) from None
-                    del left[name]
-        for ours, theirs in self.towers.items():
-            made |= _moved(left, ours, theirs)
-        return made, left
-
-    def to_megatron(
-        self, tensors: Mapping[str, Lazy], config: Config, where: str
-    ) -> tuple[dict[str, Lazy], dict[str, Lazy]]:
-        """The tensors under Megatron's canonical names, and those that no rule takes."""
-        left, made = dict(tensors), dict[str, Lazy]()
-        for block, ours, theirs in self._places(config, left):
-            for rule in block.spelt_out:
-                name, sources = ours + rule.megatron, [theirs + name for name in rule.hf_names(config)]
-                if name in made or (rule.beside and theirs + rule.beside not in tensors):
-                    continue
-                if missing := [source for source in sources if source not in left]:
-                    if len(missing) == len(sources):
-                        continue
-                    raise Refusal(where, f"it lacks {some(missing)}", "Download or save the model again.")
-                parts = [left.pop(source) for source in sources]
-                try:
-                    made[name] = rule.to_megatron(parts, config)
-                except Misfit as need:
-                    found = some((f"{source} is {part}" for source, part in zip(sources, parts, strict=True)), 3)
-                    raise config.refuse(f"it calls for {need}, but {found}") from None
-        for ours, theirs in self.towers.items():
-            made |= _moved(left, theirs, ours)
-        return made, left
-
-
-def _moved(tensors: dict[str, Lazy], old: str, new: str) -> dict[str, Lazy]:
-    return {new + name.removeprefix(old): tensors.pop(name) for name in list(tensors) if name.startswith(old)}
+    def modules_in(self, place: Place) -> Iterator[Module]:
+        return (module for module in self.modules if module.place == place.holds)

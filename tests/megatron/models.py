@@ -91,6 +91,7 @@ MODELS = {
     "llama": Tiny("llama", {"rope_parameters": _LLAMA3, "max_position_embeddings": 65536}),
     "llama with biases": Tiny("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
     "mistral": Tiny("mistral", {"sliding_window": 5}),
+    "gpt2": Tiny("gpt2", {"n_inner": 44, "n_positions": 33, "tie_word_embeddings": True}),
     "qwen2": Tiny("qwen2", {"tie_word_embeddings": True}),
     "qwen3": Tiny("qwen3"),
     "mimo": Tiny("qwen2", called="mimo", mtp="mimo"),

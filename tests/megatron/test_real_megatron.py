@@ -11,7 +11,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from ckptjobs.models.families import FAMILIES
+from ckptjobs.models.families import model_types
 from tests.helpers import assert_same_tensors, hf_weights, ok, on_ranks
 from tests.megatron import trainer
 from tests.megatron.models import MODELS, TOKENS
@@ -61,7 +61,7 @@ def outcome(tmp_path_factory):
 
 
 def test_every_family_is_here():
-    assert {tiny.called or tiny.kind for tiny in MODELS.values()} == FAMILIES.keys()
+    assert {tiny.called or tiny.kind for tiny in MODELS.values()} == set(model_types())
 
 
 @pytest.mark.parametrize("name", MODELS)

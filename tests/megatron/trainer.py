@@ -3,6 +3,7 @@
 import argparse
 import ast
 import dataclasses
+import functools
 import shlex
 import traceback
 from pathlib import Path
@@ -38,6 +39,8 @@ def _config(flags):
     from megatron.core.fusions.fused_bias_geglu import quick_gelu
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
+    gelu = functools.partial(F.gelu, approximate="none" if flags.get("no_bias_gelu_fusion") else "tanh")
+    activations = {"swiglu": F.silu, "quick_geglu": quick_gelu, "gelu": gelu}
     kind = MLATransformerConfig if flags.get("multi_latent_attention") else TransformerConfig
     values = {field.name: flags[field.name] for field in dataclasses.fields(kind) if field.name in flags}
     values |= {"q_lora_rank": flags.get("q_lora_rank")} if flags.get("multi_latent_attention") else {}
@@ -46,7 +49,7 @@ def _config(flags):
         "layernorm_epsilon": flags["norm_epsilon"],
         "add_bias_linear": not flags.get("disable_bias_linear"),
         "gated_linear_unit": bool(flags.get("swiglu") or flags.get("quick_geglu")),
-        "activation_func": F.silu if flags.get("swiglu") else quick_gelu,
+        "activation_func": next(function for name, function in activations.items() if flags.get(name, name == "gelu")),
         "num_moe_experts": flags.get("num_experts"),
         "num_layers_in_last_pipeline_stage": flags.get("decoder_last_pipeline_num_layers"),
         "bf16": False,
@@ -67,7 +70,9 @@ def _build(flags, tiny):
     from tests.megatron import plugins
 
     config = _config(flags)
-    spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm")
+    spec = gpt_layer_specs.get_gpt_decoder_block_spec(
+        config, use_transformer_engine=False, normalization=config.normalization
+    )
     for layer in spec.layer_specs if config.multi_latent_attention else ():
         layer.submodules.self_attention.submodules.core_attention = plugins.LatentCore
     model = GPTModel(
@@ -81,7 +86,7 @@ def _build(flags, tiny):
         share_embeddings_and_output_weights=not flags.get("untie_embeddings_and_output_weights"),
         position_embedding_type=flags["position_embedding_type"],
         rotary_percent=flags.get("rotary_percent", 1.0),
-        rotary_base=flags["rotary_base"],
+        rotary_base=flags.get("rotary_base"),
         rope_scaling=flags.get("use_rope_scaling", False),
         rope_scaling_factor=flags.get("rope_scaling_factor", 8.0),
         mtp_block_spec=config.mtp_num_layers and gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False),

@@ -5,7 +5,7 @@ from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats import dcp
 from ckptjobs.trainers.megatron import dist, legacy
-from ckptjobs.trainers.megatron.checkpoint import Checkpoint
+from ckptjobs.trainers.megatron.checkpoint import MegatronCheckpoint
 from ckptjobs.trainers.runs import Save
 
 
@@ -21,7 +21,7 @@ def _bytes(save: Save, name: str) -> bytes:
     return SourceFile(save.folder / name).whole(limits.PICKLE_BYTES)
 
 
-def read(save: Save) -> Checkpoint:
+def read(save: Save) -> MegatronCheckpoint:
     """Headers alone. The files tell the format, since `args` may not."""
     if any(name in (dist.BACKENDS, dcp.INDEX) or name.endswith(".distcp") for name in save.names):
         return dist.Distributed(save.folder)

@@ -13,6 +13,8 @@ from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import pickles
+from ckptjobs.models.family import Family
+from ckptjobs.models.model import Model
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, OUTPUT, Spelling
 
 Format = Literal["torch_dist", "legacy"]
@@ -39,8 +41,9 @@ class Degrees:
         return self.etp if EXPERTS in name else self.tp
 
     def __str__(self) -> str:
-        experts = f", EP {self.ep}, expert TP {self.etp}" if (self.ep, self.etp) != (1, self.tp) else ""
-        return f"TP {self.tp}, PP {self.pp}{experts}"
+        if self.ep == 1 and self.etp == self.tp:
+            return f"TP {self.tp}, PP {self.pp}"
+        return f"TP {self.tp}, PP {self.pp}, EP {self.ep}, expert TP {self.etp}"
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Target:
     iteration: Iteration = "release"
     common: Mapping[str, Any] = field(default_factory=dict)
     """What goes beside `args`, such as the iteration's counters."""
+    family: Family | None = None
+    """Whose rules say how tensors are cut. Without it, the families that we ship are asked."""
 
 
 def count_in(args: Mapping[str, Any], name: str, where: Path) -> int | None:
@@ -80,7 +85,7 @@ def args_in(common: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in saved.items() if type(name) is str}
 
 
-class Checkpoint(ABC):
+class MegatronCheckpoint(ABC):
     format: str
     folder: Path
     common: dict[str, Any]
@@ -102,12 +107,15 @@ class Checkpoint(ABC):
         """The names that the trainer which saved this would look for."""
 
     @abstractmethod
-    def _weights(self, skip: Skip) -> dict[str, Lazy]: ...
+    def _weights(self, skip: Skip, model: Model | None) -> dict[str, Lazy]: ...
 
-    def weights(self, skip: Skip = lambda name: False) -> dict[str, Lazy]:
-        """Whole tensors under the names of `names`, with a padded vocabulary and no tied output layer."""
+    def weights(self, skip: Skip = lambda name: False, model: Model | None = None) -> dict[str, Lazy]:
+        """Whole tensors under the canonical names, with a padded vocabulary and no tied output layer.
+
+        `model` says how ranks' tensors join. Without it, the families that we ship are asked.
+        """
         self._require_known_order()
-        tensors = self._weights(skip)
+        tensors = self._weights(skip, model)
         tied = self.args.get("untie_embeddings_and_output_weights") is False
         if tied and tensors.keys() >= {EMBEDDING, OUTPUT} and same_bits(tensors[EMBEDDING], tensors[OUTPUT]):
             del tensors[OUTPUT]

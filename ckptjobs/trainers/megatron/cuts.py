@@ -1,24 +1,12 @@
-"""How tensor parallelism cuts each of Megatron's tensors, in both directions."""
+"""How tensor parallelism cuts each of Megatron's tensors, in both directions. The families' rules say which way."""
 
-import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ckptjobs.core.lazy import Lazy, join
+from ckptjobs.models.family import Family
+from ckptjobs.models.outline import Entry, Outline, nearest, pattern_of
 from ckptjobs.trainers.megatron.names import EXPERTS
-
-_ROWS = re.compile(
-    r"(embedding\.word_embeddings|output_layer|.*\.(linear_(qkv|q_proj|q_up_proj|kv_up_proj|fc1)|eh_proj))"
-    r"\.(weight|bias)|.*\.core_attention\.softmax_offset"
-)
-_COLUMNS = re.compile(r".*\.linear_(proj|fc2)\.weight")
-_WHOLE = re.compile(
-    r".*(norm|\.router|\.position_embeddings|\.self_attention\.(wq_b|wk|weights_proj))\.(weight|bias|expert_bias)"
-    r"|.*\.(linear_(proj|fc2)\.bias|shared_experts\.gate_weight)"
-)
-_FOREIGN_MODULES = re.compile(r"(model\.visual|vision_model(?!\.decoder)|.*\.self_attention\.(linear|self)_attn)\..*")
-LATENT_DOWN = re.compile(r".*\.linear_(q|kv)_down_proj\.weight")
-"""Cut by rows in local layers, and whole in Transformer Engine's."""
 
 
 class Cut(NamedTuple):
@@ -46,23 +34,66 @@ class Cut(NamedTuple):
 WHOLE = Cut(None)
 
 
-def cut_of(name: str, tensors: Mapping[str, Lazy], engine: bool) -> Cut | None:
-    """None for a tensor that we do not know. `tensors` may be one rank's or whole."""
-    first = int(EXPERTS in name)
-    if _FOREIGN_MODULES.fullmatch(name) or _WHOLE.fullmatch(name):
+def row_axis(name: str) -> int:
+    """Routed experts are stacked on the first axis."""
+    return 1 if EXPERTS in name else 0
+
+
+class Cuts:
+    def __init__(self, names: Collection[str], family: Family | None = None) -> None:
+        """For a checkpoint with these canonical names. Without its family, all of ours are asked, the nearest first."""
+        self._outlines = [Outline(family, names)] if family else nearest(names)
+
+    def in_tower(self, name: str) -> bool:
+        """Whether the tensor belongs to a module of transformers that the trainer runs as it is."""
+        return name.startswith(self._outlines[0].towers)
+
+    def _entry(self, name: str) -> tuple[Outline, Entry] | None:
+        pattern = pattern_of(name)
+        knowing = (outline for outline in self._outlines if pattern in outline.entries)
+        outline = None if self.in_tower(name) else next(knowing, None)
+        return (outline, outline.entries[pattern]) if outline else None
+
+    def of(self, name: str, tensors: Mapping[str, Lazy], transformer_engine: bool) -> Cut | None:
+        """None for a tensor that we do not know. `tensors` may be one rank's or whole."""
+        found = self._entry(name)
+        if found is None:
+            return WHOLE if self.in_tower(name) else None
+        rows = row_axis(name)
+        match found[1].rule.cut:
+            case "rows":
+                return Cut(rows)
+            case "columns":
+                return Cut(rows + 1)
+            case "rows_if_local":
+                return WHOLE if transformer_engine else Cut(rows)
+            case "gated_rows":
+                return _first_linear_of_mlp(name, tensors)
         return WHOLE
-    if name.startswith("vision_model."):
+
+    def fused(self, name: str) -> tuple[str, list[str]] | None:
+        """For a part such as `mixer.in_proj.weight.z`, the tensor in which a rank keeps it, and all its parts."""
+        found = self._entry(name)
+        if found is None or found[1].rule.fused is None:
+            return None
+        rule = found[1].rule
+        own = next(part for part in (*rule.tensors, found[1].rule.fused) if name.endswith(part))
+        prefix = name.removesuffix(own)
+        return prefix + found[1].rule.fused, [prefix + part for part in rule.tensors]
+
+    def part_sizes(self, name: str, args: Mapping[str, Any], where: str) -> list[int]:
+        """The whole model's rows of each part of a fused tensor."""
+        found = self._entry(name)
+        assert found is not None
+        return found[0].part_sizes(found[1].rule, args, where)
+
+
+def _first_linear_of_mlp(name: str, tensors: Mapping[str, Lazy]) -> Cut | None:
+    """With a gate it has twice as many rows as the second linear layer has columns."""
+    module = name.rpartition("linear_fc1.")[0]
+    second = tensors.get(f"{module}linear_fc2.weight")
+    if second is None or not second.ndim:
         return None
-    if LATENT_DOWN.fullmatch(name):
-        return WHOLE if engine else Cut(0)
-    if _COLUMNS.fullmatch(name):
-        return Cut(first + 1)
-    if not _ROWS.fullmatch(name):
-        return None
-    module, found, _ = name.rpartition(".linear_fc1.")
-    if not found:
-        return Cut(0)
-    down = tensors.get(f"{module}.linear_fc2.weight")
-    if down is None or not down.ndim:
-        return None
-    return Cut(first, 2 if tensors[name].shape[first : first + 1] == (2 * down.shape[-1],) else 1)
+    rows = row_axis(name)
+    gated = tensors[name].shape[rows : rows + 1] == (2 * second.shape[-1],)
+    return Cut(rows, 2 if gated else 1)

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import limits
+from ckptjobs.core import limits, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.sources import RESTORE, SourceFile, read_json
 from ckptjobs.formats import dcp, torch_file
+from ckptjobs.models.model import MOST_LAYERS, Model
 from ckptjobs.trainers.megatron import names
-from ckptjobs.trainers.megatron.checkpoint import Checkpoint, Skip, args_in, degrees_in
+from ckptjobs.trainers.megatron.checkpoint import MegatronCheckpoint, Skip, args_in, degrees_in
 
 BACKENDS = "metadata.json"
 COMMON = "common.pt"
@@ -21,30 +22,34 @@ _BRIDGE_CONFIG = "run_config.yaml"
 _OPTIMIZER = re.compile(r"(chained_[0-9]+\.)*optimizer[./]")
 _TRAINER = re.compile(r"(rng_state|rerun_state_machine|common_state|opt_param_scheduler)")
 _MODULE = re.compile(r"(model\.(?!visual\.)|module\.)+")
-_STACKED = re.compile(r"((?:decoder|mtp)\.layers\.)([^0-9].*)")
-_MOST_LAYERS = 10_000
 
 
-class Distributed(Checkpoint):
+class Distributed(MegatronCheckpoint):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.format = "torch_dist" if (folder / BACKENDS).exists() else "fsdp_dtensor"
+        self.format = "torch_dist" if storage.exists(folder / BACKENDS) else "fsdp_dtensor"
         backends = read_json(folder / BACKENDS) if self.format == "torch_dist" else {}
-        if (backend := backends.get("sharded_backend", "torch_dist")) != "torch_dist":
+        backend = backends.get("sharded_backend", "torch_dist")
+        if backend != "torch_dist":
             fix = "Load it in the Megatron that saved it, and save it with --ckpt-format torch_dist."
             raise Refusal(folder / BACKENDS, f"its backend is {backend!s:.50}, which we cannot read", fix)
-        self._stored = stored = dcp.Checkpoint(folder)
-        if self.format == "torch_dist":
-            self._keys = {key: key for key in stored if not (_OPTIMIZER.match(key) or _TRAINER.match(key))}
-        else:
-            self._keys = {key: key[module.end() :] for key in stored if (module := _MODULE.match(key))}
-            if names.EMBEDDING in stored or names.LANGUAGE_MODEL + names.EMBEDDING in stored:
-                raise Refusal(folder, f"it has no {BACKENDS}, so this torch_dist save did not finish", RESTORE)
-            if not any(key.endswith(names.EMBEDDING) for key in self._keys):
-                raise Refusal(folder, "this DCP folder holds no model under Megatron's names", "Try fsdp-to-hf.")
+        self._stored = dcp.Checkpoint(folder)
+        self._keys = self._model_keys()
         self.common = self._common(promised="common_backend" in backends)
         self.args = args_in(self.common) or _bridge_args(folder / _BRIDGE_CONFIG)
         self.degrees = degrees_in(self.args, folder)
+
+    def _model_keys(self) -> dict[str, str]:
+        """The key of each of the model's tensors -> its name."""
+        stored = self._stored
+        if self.format == "torch_dist":
+            return {key: key for key in stored if not (_OPTIMIZER.match(key) or _TRAINER.match(key))}
+        if names.EMBEDDING in stored or names.LANGUAGE_MODEL + names.EMBEDDING in stored:
+            raise Refusal(self.folder, f"it has no {BACKENDS}, so this torch_dist save did not finish", RESTORE)
+        keys = {key: _MODULE.sub("", key, 1) for key in stored if _MODULE.match(key)}
+        if not any(key.endswith(names.EMBEDDING) for key in keys):
+            raise Refusal(self.folder, "this DCP folder holds no model under Megatron's names", "Try fsdp-to-hf.")
+        return keys
 
     def _common(self, promised: bool) -> dict[str, Any]:
         stored = self._stored
@@ -52,7 +57,7 @@ class Distributed(Checkpoint):
             return {
                 key: stored.load(key) for key in ("args", "checkpoint_version", "iteration") if key in stored.objects
             }
-        if (self.folder / COMMON).exists() or (promised and _COMMON_OBJECT not in stored.objects):
+        if storage.exists(self.folder / COMMON) or (promised and _COMMON_OBJECT not in stored.objects):
             common = torch_file.read(self.folder / COMMON).tree
         else:
             listed = stored.load(_COMMON_OBJECT) if _COMMON_OBJECT in stored.objects else {}
@@ -70,12 +75,14 @@ class Distributed(Checkpoint):
         return list(self._keys)
 
     def spelling(self) -> names.Spelling:
-        engine = self.args.get("transformer_impl") != "local"
-        numbered = self.format == "torch_dist" and any("decoder.layers.0." in key for key in self._keys)
-        grouped = engine and self.args.get("moe_grouped_gemm") is not False
-        return names.Spelling(engine, grouped, numbered, names.prefix_of(self._keys))
+        transformer_engine = self.args.get("transformer_impl") != "local"
+        numbered = self.format == "torch_dist" and any(
+            names.unwrapped(key).startswith(f"{names.DECODER}0.") for key in self._keys
+        )
+        grouped = transformer_engine and self.args.get("moe_grouped_gemm") is not False
+        return names.Spelling(transformer_engine, grouped, numbered, names.prefix_of(self._keys))
 
-    def _weights(self, skip: Skip) -> dict[str, Lazy]:
+    def _weights(self, skip: Skip, model: Model | None) -> dict[str, Lazy]:
         if self.format != "torch_dist":
             self._require_plain_modules()
         tensors = names.canonical(self._layer_by_layer(), self.folder)
@@ -95,19 +102,20 @@ class Distributed(Checkpoint):
             if names.EXTRA_STATE in key:
                 continue
             name, tensor = names.unwrapped(name), self._stored[key]
-            if not (stacked := _STACKED.fullmatch(name)):
+            around = names.unnumbered(name)
+            if not around:
                 yield name, tensor
                 continue
-            if not tensor.ndim or tensor.shape[0] > min(_MOST_LAYERS, room):
-                raise Refusal(self.folder, f"{key} is {tensor}, not a stack of up to {_MOST_LAYERS} layers", RESTORE)
+            if not tensor.ndim or tensor.shape[0] > min(MOST_LAYERS, room):
+                raise Refusal(self.folder, f"{key} is {tensor}, not a stack of up to {MOST_LAYERS} layers", RESTORE)
             room -= tensor.shape[0]
             for layer in range(tensor.shape[0]):
-                yield f"{stacked[1]}{layer}.{stacked[2]}", tensor.select(layer)
+                yield f"{around[0]}{layer}.{around[1]}", tensor.select(layer)
 
 
 def _bridge_args(path: Path) -> dict[str, Any]:
     """Megatron-Bridge saves no `args`, but may write its model's settings beside the weights."""
-    if not path.exists():
+    if not storage.exists(path):
         return {}
     import yaml
 

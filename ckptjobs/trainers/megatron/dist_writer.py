@@ -1,80 +1,135 @@
 """Laying out torch_dist, which Megatron loads at any degrees."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
-from ckptjobs.core.lazy import Lazy, Shape, join, replaced
+from ckptjobs.core.lazy import Lazy, Shape, replaced, stack
 from ckptjobs.core.plan import File, json_file
 from ckptjobs.formats import dcp_writer, torch_file
-from ckptjobs.trainers.megatron import cuts, dist, names
+from ckptjobs.trainers.megatron import dist, names
 from ckptjobs.trainers.megatron.checkpoint import Target
-from ckptjobs.trainers.megatron.names import EXPERTS, EXTRA_STATE, LAYER
+from ckptjobs.trainers.megatron.cuts import WHOLE, Cuts, row_axis
+from ckptjobs.trainers.megatron.names import EXPERTS, EXTRA_STATE, STACK
+
+Chunk = tuple[Shape, Shape]
+"""Its start and its shape."""
 
 _NO_STATE = [None]
 
 
-def files(
-    tensors: Mapping[str, Lazy], common: Mapping[str, Any], target: Target, folder: str, numbered: bool
-) -> list[File]:
-    """A norm that local layers and Transformer Engine look for under different keys is saved under both."""
-    layers = names.layer_count(tensors)
-    stacked = not numbered and _layers_are_alike(tensors, layers)
+@dataclass(frozen=True)
+class Keyed:
+    """What torch_dist saves under one key."""
 
-    def place(name: str) -> tuple[str, list[tuple[int, int]]]:
-        """The key, and the index and size of the layer axis if it has one."""
-        layer = LAYER.fullmatch(name)
-        axes = [(int(layer[2]), layers)] if layer and stacked and layer[1] == "decoder" else []
-        key = f"decoder.layers.{layer[3]}" if layer and axes else name
-        return target.spelling.prefixed(key.replace(EXPERTS, f"{EXPERTS}experts.")), axes
+    tensor: Lazy
+    chunks: list[Chunk]
 
-    stacks: dict[str, dict[int, Lazy]] = {}
-    boxes: dict[str, list[tuple[Shape, Shape]]] = {}
-    spelt: dict[str, Lazy] = {}
+
+@dataclass(frozen=True)
+class Keys:
+    """How canonical names become torch_dist's keys."""
+
+    target: Target
+    cuts: Cuts
+    stacked: Mapping[str, int]
+    """The stacks, such as `decoder.layers.`, whose layers share each key -> how many layers they have."""
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Lazy], target: Target, cuts: Cuts, numbered: bool) -> "Keys":
+        """With `numbered`, the language model's layers get their own keys even if they are all alike."""
+        stacked = {stack: len(layers) for stack, layers in _layers(tensors, cuts).items() if _alike(layers)}
+        if numbered:
+            stacked.pop(names.DECODER, None)
+        return cls(target, cuts, stacked)
+
+    def place(self, name: str) -> tuple[str, tuple[int, int] | None]:
+        """The key, and where it has a layer axis, the index there and its size."""
+        layer = STACK.fullmatch(name)
+        position = None
+        if layer and layer[1] in self.stacked:
+            name, position = layer[1] + layer[3], (int(layer[2]), self.stacked[layer[1]])
+        return self.target.spelling.prefixed(name.replace(EXPERTS, f"{EXPERTS}experts.")), position
+
+    def keyed(self, tensors: Mapping[str, Lazy]) -> dict[str, Keyed]:
+        """Tensors with the model's canonical names and shapes, by their keys."""
+        result = {}
+        stacks: dict[str, dict[int, Keyed]] = {}
+        for name, tensor in tensors.items():
+            chunks = list(self._chunks(name, tensors))
+            for alias in names.dist_names(name, tensors):
+                key, position = self.place(alias)
+                if position is None:
+                    result[key] = Keyed(tensor, chunks)
+                else:
+                    stacks.setdefault(key, {})[position[0]] = Keyed(tensor, chunks)
+        return result | {key: _stacked(layers) for key, layers in stacks.items()}
+
+    def _chunks(self, name: str, tensors: Mapping[str, Lazy]) -> Iterator[Chunk]:
+        """A loading rank reads whole chunks, so cut at each expert and each rank's rows. Cutting columns would cost us
+        a pass over the source for each rank."""
+        shape, rows = tensors[name].shape, row_axis(name)
+        cut = self.cuts.of(name, tensors, transformer_engine=True) or WHOLE
+        pieces: Shape = (1,) * len(shape)
+        if EXPERTS in name:
+            pieces = replaced(pieces, 0, shape[0])
+        if cut.axis == rows:
+            pieces = replaced(pieces, rows, cut.halves * self.target.degrees.of(name))
+        size = tuple(length // max(count, 1) for length, count in zip(shape, pieces, strict=True))
+        starts = ([index * step for index in range(count)] for step, count in zip(size, pieces, strict=True))
+        return ((start, size) for start in product(*starts))
+
+    def extra_states(self, tensors: Mapping[str, Lazy]) -> Iterator[str]:
+        """The keys of the objects that Megatron asks for beside the weights, as `NAME._extra_state/shard_0_1`."""
+        spelt = {alias: tensor for name, tensor in tensors.items() for alias in names.dist_names(name, tensors)}
+        own = [name for name in spelt if not self.cuts.in_tower(name)]
+        for module in names.stateful_modules(own, transformer_engine=True):
+            key, position = self.place(f"{module}.{EXTRA_STATE}")
+            axes = [position] if position else []
+            if EXPERTS in module:
+                experts = spelt[f"{module}.weight"].shape[0]
+                yield from (_shard(key, [*axes, (expert, experts)]) for expert in range(experts))
+            else:
+                yield _shard(key, axes or [(0, 1)])
+
+
+def _shard(key: str, axes: list[tuple[int, int]]) -> str:
+    indices = ".".join(str(index) for index, _ in axes)
+    sizes = ".".join(str(size) for _, size in axes)
+    return f"{key}/shard_{indices}_{sizes}"
+
+
+def _stacked(layers: Mapping[int, Keyed]) -> Keyed:
+    numbers = sorted(layers)
+    chunks = [((number, *start), (1, *size)) for number in numbers for start, size in layers[number].chunks]
+    return Keyed(stack([layers[number].tensor for number in numbers]), chunks)
+
+
+def _layers(tensors: Mapping[str, Lazy], cuts: Cuts) -> dict[str, dict[int, set[object]]]:
+    """For each stack and each of its layers, the tensors' names, dtypes and shapes."""
+    stacks: dict[str, dict[int, set[object]]] = {}
     for name, tensor in tensors.items():
-        chunks = list(_chunks(name, tensors, target.degrees.of(name)))
-        for alias in dict.fromkeys((names.engine_name(name, tensors), names.local_dist_name(name, tensors))):
-            spelt[alias] = tensor
-            key, axes = place(alias)
-            at = tuple(index for index, _ in axes)
-            stacks.setdefault(key, {})[sum(at)] = tensor.unsqueeze() if axes else tensor
-            boxes.setdefault(key, []).extend(((*at, *start), (*[1] * len(at), *size)) for start, size in chunks)
+        layer = STACK.fullmatch(name)
+        if layer and not cuts.in_tower(name):
+            layers = stacks.setdefault(layer[1], {})
+            layers.setdefault(int(layer[2]), set()).add((layer[3], tensor.dtype, tensor.shape))
+    return stacks
 
-    objects = {}
-    for module in names.stateful_modules(spelt, engine=True):
-        key, axes = place(f"{module}.{EXTRA_STATE}")
-        experts = spelt[f"{module}.weight"].shape[0] if EXPERTS in module else 0
-        for shard in [[*axes, (n, experts)] for n in range(experts)] or [axes or [(0, 1)]]:
-            indices, sizes = (".".join(map(str, numbers)) for numbers in zip(*shard, strict=True))
-            objects[f"{key}/shard_{indices}_{sizes}"] = _NO_STATE
 
-    whole = {key: join([stack[index] for index in sorted(stack)]) for key, stack in stacks.items()}
+def _alike(layers: Mapping[int, set[object]]) -> bool:
+    return all(layers.get(number) == layers.get(0) for number in range(max(layers) + 1))
+
+
+def files(tensors: Mapping[str, Lazy], common: Mapping[str, Any], keys: Keys, folder: str) -> list[File]:
+    keyed = keys.keyed(tensors)
+    whole = {key: entry.tensor for key, entry in keyed.items()}
+    objects = dict.fromkeys(keys.extra_states(tensors), _NO_STATE)
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     backends |= {"common_backend": "torch", "common_backend_version": 1}
     metadata = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     return [
-        *dcp_writer.files(whole, objects, cut=lambda key, _: boxes[key], folder=folder),
+        *dcp_writer.files(whole, objects, cut=lambda key, _: keyed[key].chunks, folder=folder),
         torch_file.file(folder + dist.COMMON, {**common, "content_metadata": metadata}),
         json_file(folder + dist.BACKENDS, backends),
     ]
-
-
-def _layers_are_alike(tensors: Mapping[str, Lazy], layers: int) -> bool:
-    kinds: list[set[object]] = [set() for _ in range(layers)]
-    for name, tensor in tensors.items():
-        if (layer := LAYER.fullmatch(name)) and layer[1] == "decoder":
-            kinds[int(layer[2])].add((layer[3], tensor.dtype, tensor.shape))
-    return all(kind == kinds[0] for kind in kinds)
-
-
-def _chunks(name: str, tensors: Mapping[str, Lazy], tp: int) -> Iterator[tuple[Shape, Shape]]:
-    """A loading rank reads whole chunks, so cut at each expert and each rank's rows. Cutting columns would cost us a
-    pass over the source for each rank."""
-    shape, experts = tensors[name].shape, int(EXPERTS in name)
-    cut = cuts.cut_of(name, tensors, engine=True) or cuts.WHOLE
-    pieces = cut.halves * tp if cut.axis == experts else 1
-    size = replaced(shape, 0, 1) if experts else shape
-    size = replaced(size, experts, shape[experts] // pieces) if pieces > 1 else size
-    for expert in range(shape[0] if experts else 1):
-        for piece in range(pieces):
-            start = (*[expert] * experts, piece * size[experts] if piece else 0, *[0] * len(shape))
-            yield start[: len(shape)], size

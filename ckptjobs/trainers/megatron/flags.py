@@ -8,11 +8,11 @@ from typing import Any
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import flag
-from ckptjobs.trainers.megatron.checks import CHECKED
+from ckptjobs.trainers.megatron.arguments import KNOWN
 
 # Flags of Megatron and slime that are nearly ours, or nearly one that we check, and yet no misspelling.
 _LOOKALIKES = {"vocab_file", "pad_vocab_size", "num_workers", "ref_ckpt_step", "grpo_iterations", "opd_type"}
-_NEGATED = {"add_bias_linear": "--disable-bias-linear"}
+_NEGATED = {"add_bias_linear": "--disable-bias-linear", "bias_gelu_fusion": "--no-bias-gelu-fusion"}
 _NUMBER = re.compile(r"-?[0-9.]{1,30}(e[-+]?[0-9]{1,3})?", re.IGNORECASE)
 
 
@@ -25,11 +25,11 @@ def _value(words: list[str]) -> object:
 
 
 def _refuse_misspelling(name: str, ours: Collection[str]) -> None:
-    if name in CHECKED or name in _LOOKALIKES:
+    if name in KNOWN or name in _LOOKALIKES:
         return
     squeezed = name.replace("_", "").lower()
     near = [own for own in ours if own.replace("_", "").startswith(squeezed)]
-    near = difflib.get_close_matches(name, ours, 1, 0.75) or near or difflib.get_close_matches(name, CHECKED, 1, 0.93)
+    near = difflib.get_close_matches(name, ours, 1, 0.75) or near or difflib.get_close_matches(name, KNOWN, 1, 0.93)
     if near:
         raise Refusal(flag(name), "there is no such option", f"Did you mean {flag(near[0])}?")
 
@@ -45,7 +45,8 @@ def parse(texts: Iterable[str], ours: Collection[str]) -> dict[str, Any]:
     for word in words:
         if word.startswith("--"):
             spelt, equals, value = word[2:].partition("=")
-            _refuse_misspelling(name := spelt.replace("-", "_"), ours)
+            name = spelt.replace("-", "_")
+            _refuse_misspelling(name, ours)
             values = found[name] = [value] if equals else []
         elif values is None or (word.startswith("-") and not _NUMBER.fullmatch(word)):
             raise Refusal(word, "this is no option, and no value of one", "See `ckptjobs megatron-to-hf --help`.")
@@ -54,25 +55,31 @@ def parse(texts: Iterable[str], ours: Collection[str]) -> dict[str, Any]:
     return {name: _value(values) for name, values in found.items()}
 
 
+def _words(name: str, value: object) -> list[str]:
+    """What gives Megatron this argument. Nothing, if that is its default."""
+    if value is False and name.startswith("yarn_"):
+        return [flag(f"no_{name}")]
+    if name in _NEGATED:
+        return [_NEGATED[name]] if value is False else []
+    if value is None or value is False:
+        return []
+    if value is True:
+        return [flag(name)]
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        return [flag(name), *map(str, value)]
+    if isinstance(value, list | tuple):
+        return [flag(name), str(value).replace(" ", "").strip("()")]
+    return [flag(name), str(value)]
+
+
 def command_line(args: Mapping[str, Any]) -> str:
     """The flags that give Megatron these arguments, a few to a line."""
     lines = [" "]
     for name, value in args.items():
-        if value is False and name in _NEGATED:
-            words = [_NEGATED[name]]
-        elif value is False and name.startswith("yarn_"):
-            words = [flag(f"no_{name}")]
-        elif value is None or value is False or name in _NEGATED:
+        text = shlex.join(_words(name, value))
+        if not text:
             continue
-        elif value is True:
-            words = [flag(name)]
-        elif isinstance(value, list) and isinstance(value[0], str):
-            words = [flag(name), *value]
-        elif isinstance(value, list | tuple):
-            words = [flag(name), str(value).replace(" ", "").strip("()")]
-        else:
-            words = [flag(name), str(value)]
-        if len(lines[-1]) + len(text := shlex.join(words)) > 100:
+        if len(lines[-1]) + len(text) > 100:
             lines.append(" ")
         lines[-1] += " " + text
     return " \\\n".join(lines)

@@ -10,29 +10,36 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import limits
+from ckptjobs.core import limits, storage
 from ckptjobs.core.errors import Corrupt, Refusal, some
 from ckptjobs.core.lazy import Lazy, join
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.stored import Stored, row_strides
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import torch_file
-from ckptjobs.trainers.megatron import cuts, names
-from ckptjobs.trainers.megatron.checkpoint import Checkpoint, Degrees, Skip, args_in, count_in, degrees_in
+from ckptjobs.models.model import Model
+from ckptjobs.trainers.megatron import names
+from ckptjobs.trainers.megatron.checkpoint import Degrees, MegatronCheckpoint, Skip, args_in, count_in, degrees_in
+from ckptjobs.trainers.megatron.cuts import Cut, Cuts, row_axis
 
 RANK_FOLDER = re.compile(r"mp_rank_[0-9]{2,5}(_[0-9]{3,5}){0,2}")
 RANK_FILE = "model_optim_rng.pt"
 _OPTIMIZER_FILE = "distrib_optim.pt"
+_LATENT_DOWN = re.compile(r".*\.linear_(q|kv)_down_proj\.weight")
 _OLD_EXPERTS = re.compile(r"(.*mlp\.)experts\.weight([12])")
 
 
 def rank_folder(degrees: Degrees, stage: int, rank: int) -> str:
     """`rank` counts within a stage. The same ranks are numbered once for attention, and once more for experts."""
-    tensor, expert = rank % degrees.tp, rank // degrees.etp % degrees.ep
-    return f"mp_rank_{tensor:02d}" + f"_{stage:03d}" * (degrees.pp > 1) + f"_{expert:03d}" * (degrees.ep > 1)
+    name = f"mp_rank_{rank % degrees.tp:02d}"
+    if degrees.pp > 1:
+        name += f"_{stage:03d}"
+    if degrees.ep > 1:
+        name += f"_{rank // degrees.etp % degrees.ep:03d}"
+    return name
 
 
-class Legacy(Checkpoint):
+class Legacy(MegatronCheckpoint):
     format = "legacy"
     degrees: Degrees
 
@@ -44,8 +51,9 @@ class Legacy(Checkpoint):
         self.args = args_in(self.common)
         self._first = {name: t for chunk in self._chunks(present[0]) for name, t in chunk.items()}
         degrees = degrees_in(self.args, folder) or self._degrees_of(present)
-        if not any(names.EXPERTS in name for name in self._first) and not self.args.get("num_experts"):
-            degrees = replace(degrees, etp=degrees.tp) if degrees.ep == 1 else degrees
+        has_experts = self.args.get("num_experts") or any(names.EXPERTS in name for name in self._first)
+        if not has_experts and degrees.ep == 1:
+            degrees = replace(degrees, etp=degrees.tp)
         if degrees.etp > degrees.tp:
             cause = f"saved at {degrees}, where ranks with different experts write one file"
             raise Refusal(folder, cause, "Save it with --ckpt-format torch_dist.")
@@ -58,7 +66,7 @@ class Legacy(Checkpoint):
         """Without `args`, a second number is an expert rank if the first file holds the model's end too."""
         numbers = [[int(number) for number in name.split("_")[2:]] for name in present]
         tp, *others = (max(column) + 1 for column in zip(*numbers, strict=False))
-        if len(others) == 1 and any(name.endswith("decoder.final_layernorm.weight") for name in self._first):
+        if len(others) == 1 and any(name.endswith(names.FINAL_NORMS) for name in self._first):
             others.insert(0, 1)
         pp, ep = [*others, 1, 1][:2]
         if tp * pp * ep > limits.RANKS:
@@ -67,7 +75,8 @@ class Legacy(Checkpoint):
 
     def _require_files(self, present: Sequence[str]) -> None:
         wanted = {name for stage in self._stages for name in stage}
-        if missing := [f"{name}/{RANK_FILE}" for name in sorted(wanted) if not self._path(name).exists()]:
+        missing = [f"{name}/{RANK_FILE}" for name in sorted(wanted) if not storage.exists(self._path(name))]
+        if missing:
             raise Refusal(self.folder, f"saved at {self.degrees}, but these are missing: {some(missing)}", RESTORE)
         degrees = self.degrees
         ranks = range(degrees.tp * degrees.ep * degrees.etp)
@@ -113,7 +122,8 @@ class Legacy(Checkpoint):
         for rank in self._ranks:
             state = torch_file.leaves(self._tree(rank).get("optimizer"), self._path(rank))
             total += sum(value.nbytes for _, value in state if isinstance(value, Lazy))
-            total += sum(path.stat().st_size for path in (self.folder / rank).glob(f"*{_OPTIMIZER_FILE}"))
+            files = [name for name in storage.names(self.folder / rank) if name.endswith(_OPTIMIZER_FILE)]
+            total += sum(storage.size_under(self.folder / rank / name) for name in files)
         return total
 
     def saved_names(self) -> list[str]:
@@ -122,7 +132,7 @@ class Legacy(Checkpoint):
     def spelling(self) -> names.Spelling:
         saved = self.saved_names()
         return names.Spelling(
-            engine=any(".layer_norm_" in name for name in saved),
+            transformer_engine=any(".layer_norm_" in name for name in saved),
             grouped=any(".experts.linear_fc1." in name for name in saved),
             prefix=names.prefix_of(saved),
             mtp_layer="mtp_model_layer" if any(".mtp_model_layer." in name for name in saved) else "transformer_layer",
@@ -131,24 +141,32 @@ class Legacy(Checkpoint):
     def _require_one_iteration(self) -> None:
         first = self.common.get("iteration")
         for rank in self._ranks:
-            if type(other := self._tree(rank).get("iteration")) is int and type(first) is int and other != first:
+            other = self._tree(rank).get("iteration")
+            if type(other) is int and type(first) is int and other != first:
                 cause = f"it is from iteration {other}, but {self._ranks[0]} is from {first}"
                 raise Refusal(self._path(rank), cause, RESTORE)
 
-    def _weights(self, skip: Skip) -> dict[str, Lazy]:
+    def _weights(self, skip: Skip, model: Model | None) -> dict[str, Lazy]:
         self._require_one_iteration()
         chunks = {rank: self._chunks(rank) for rank in self._ranks}
-        if len(turns := set(map(len, chunks.values()))) > 1:
+        turns = set(map(len, chunks.values()))
+        if len(turns) > 1:
             raise Refusal(self.folder, "its ranks hold different numbers of virtual pipeline stages", RESTORE)
         tensors: dict[str, Lazy] = {}
         before: Counter[str] = Counter()
+        cuts = Cuts(names.patterns(self.saved_names()), model.family if model else None)
         for turn, stage in product(range(turns.pop()), self._stages):
             ranks = [self._renamed(chunks[rank][turn], before, self._path(rank)) for rank in stage]
             for held, rank in zip(ranks, stage, strict=True):
                 if odd := sorted(held.keys() ^ ranks[0].keys()):
                     raise Refusal(self._path(rank), f"only one of it and {stage[0]} holds {some(odd)}", RESTORE)
             for name in filterfalse(skip, ranks[0]):
-                names.put(tensors, name, self._whole(name, ranks), self.folder)
+                if cuts.fused(name):
+                    whole = self._in_parts(name, ranks, cuts, model)
+                else:
+                    whole = {name: self._whole(name, ranks, cuts)}
+                for part, tensor in whole.items():
+                    names.put(tensors, part, tensor, self.folder)
             for stack in ("decoder", "mtp"):
                 before[stack] = names.layer_count(ranks[0], stack) or before[stack]
         return tensors
@@ -180,9 +198,26 @@ class Legacy(Checkpoint):
             raise Refusal(path, "its grouped experts are not in row order", "Save it as torch_dist.")
         return Stored(tensor.record, tensor.dtype, shape, offset=tensor.offset).permute(0, 2, 1)
 
-    def _whole(self, name: str, ranks: Sequence[dict[str, Lazy]]) -> Lazy:
-        cut = cuts.cut_of(name, ranks[0], engine=self._holds_whole_latent(name, ranks[0]))
-        parts = names.alike([rank[name] for rank in ranks], name, self.folder, axes=names.EXPERTS in name)
+    def _in_parts(
+        self, name: str, ranks: Sequence[dict[str, Lazy]], cuts: Cuts, model: Model | None
+    ) -> dict[str, Lazy]:
+        """A rank holds its rows of each part end to end, as of z, x, B, C and dt in Mamba's `in_proj`."""
+        tp, fused = self.degrees.tp, cuts.fused(name)
+        assert fused is not None
+        if model is None and not self.args:
+            cause = f"it has no args, so nothing says where the parts of {name} begin"
+            raise Refusal(self.folder, cause, "Convert it to Hugging Face with its origin, or save it as torch_dist.")
+        sizes = cuts.part_sizes(name, model.args if model else self.args, str(self.folder))
+        shards = names.alike([rank[name] for rank in ranks[:tp]], name, self.folder, axes=1)
+        if shards[0].shape[0] * tp != sum(sizes) or any(size % tp for size in sizes):
+            cause = f"{name} is {shards[0]} on each of {tp} ranks, but its parts should have {some(sizes, 6)} rows"
+            raise Refusal(self.folder, cause, "Use the config of the model that was trained.")
+        by_part = zip(*(shard.split([size // tp for size in sizes]) for shard in shards), strict=True)
+        return dict(zip(fused[1], map(join, by_part), strict=True))
+
+    def _whole(self, name: str, ranks: Sequence[dict[str, Lazy]], cuts: Cuts) -> Lazy:
+        cut = cuts.of(name, ranks[0], transformer_engine=self._holds_whole_latent(name, ranks[0]))
+        parts = names.alike([rank[name] for rank in ranks], name, self.folder, axes=row_axis(name))
         if names.EXPERTS not in name:
             return self._joined(name, parts[: self.degrees.tp], cut)
         etp = self.degrees.etp
@@ -190,14 +225,14 @@ class Legacy(Checkpoint):
 
     def _holds_whole_latent(self, name: str, rank: dict[str, Lazy]) -> bool:
         """The up projection's columns, which are never cut, say how many rows the whole down projection has."""
-        latent = cuts.LATENT_DOWN.fullmatch(name)
+        latent = _LATENT_DOWN.fullmatch(name)
         up = rank.get(name.replace("_down_", "_up_"))
         if not latent or up is None or not up.ndim or not rank[name].ndim:
             return True
         rotary = count_in(self.args, "qk_pos_emb_head_dim", self.folder) if latent[1] == "kv" else 0
         return rank[name].shape[0] >= up.shape[-1] + (rotary or 0)
 
-    def _joined(self, name: str, parts: Sequence[Lazy], cut: cuts.Cut | None) -> Lazy:
+    def _joined(self, name: str, parts: Sequence[Lazy], cut: Cut | None) -> Lazy:
         if cut is not None and cut.axis is not None:
             if not cut.divides(parts[0], 1):
                 raise Refusal(self.folder, f"{name} is {parts[0]}, which has too few axes", RESTORE)

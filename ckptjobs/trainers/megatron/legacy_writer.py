@@ -4,27 +4,27 @@ from collections.abc import Iterator, Mapping
 from math import lcm
 from typing import Any
 
-from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.lazy import Lazy, join
 from ckptjobs.core.plan import Unit, together
 from ckptjobs.formats import torch_file
-from ckptjobs.trainers.megatron import cuts, legacy, names
+from ckptjobs.trainers.megatron import legacy, names
 from ckptjobs.trainers.megatron.checkpoint import Target
+from ckptjobs.trainers.megatron.cuts import WHOLE, Cuts
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, EXTRA_STATE, LAYER, OUTPUT
 
 
 def units(
-    tensors: Mapping[str, Lazy], common: Mapping[str, Any], target: Target, stages: list[range], folder: str
+    tensors: Mapping[str, Lazy], common: Mapping[str, Any], target: Target, cuts: Cuts, stages: list[range], folder: str
 ) -> list[Unit]:
-    degrees, spelling = target.degrees, target.spelling
+    degrees = target.degrees
     result = []
     for stage, layers in enumerate(stages):
-        held = dict(_of_stage(tensors, layers, stage == 0, stage == degrees.pp - 1))
-        cut = {name: cuts.cut_of(name, held, spelling.engine) or cuts.WHOLE for name in held}
-        parts = {name: cut[name].split(tensor, degrees.of(name)) for name, tensor in held.items()}
+        held = dict(_of_stage(tensors, target, layers, first=stage == 0, last=stage == degrees.pp - 1))
+        shards = _shards(held, target, cuts)
         files = []
         for rank in range(lcm(degrees.tp, degrees.ep * degrees.etp)):
-            mine = {name: ranks[rank % len(ranks)] for name, ranks in parts.items()}
-            model = _rank_model(mine, rank // degrees.etp % degrees.ep, target)
+            mine = {name: ranks[rank % len(ranks)] for name, ranks in shards.items()}
+            model = _rank_model(mine, rank // degrees.etp % degrees.ep, target, cuts)
             path = f"{folder}{legacy.rank_folder(degrees, stage, rank)}/{legacy.RANK_FILE}"
             files.append(torch_file.file(path, {**common, "model": model}))
         for first in range(0, len(files), degrees.tp):
@@ -32,13 +32,18 @@ def units(
     return result
 
 
-def _of_stage(tensors: Mapping[str, Lazy], layers: range, first: bool, last: bool) -> Iterator[tuple[str, Lazy]]:
+def _of_stage(
+    tensors: Mapping[str, Lazy], target: Target, layers: range, first: bool, last: bool
+) -> Iterator[tuple[str, Lazy]]:
     for name, tensor in tensors.items():
         layer = LAYER.fullmatch(name)
         if layer and layer[1] == "decoder":
             if int(layer[2]) in layers:
                 yield f"decoder.layers.{int(layer[2]) - layers.start}.{layer[3]}", tensor
-        elif first if name.startswith(("embedding.", *names.TOWERS)) else last:
+            continue
+        in_tower = target.spelling.prefix and not names.in_language_model(name)
+        on_this_stage = first if in_tower or name.startswith(names.INPUTS) else last
+        if on_this_stage:
             yield name, tensor
     if last and not first:
         if OUTPUT not in tensors:
@@ -47,17 +52,31 @@ def _of_stage(tensors: Mapping[str, Lazy], layers: range, first: bool, last: boo
             yield EMBEDDING, tensors[EMBEDDING]
 
 
-def _rank_model(tensors: Mapping[str, Lazy], ep: int, target: Target) -> dict[str, Lazy | None]:
+def _shards(tensors: Mapping[str, Lazy], target: Target, cuts: Cuts) -> dict[str, list[Lazy]]:
+    """What each tensor-parallel rank holds of each tensor."""
+    shards = {}
+    for name, tensor in tensors.items():
+        cut = cuts.of(name, tensors, target.spelling.transformer_engine) or WHOLE
+        shards[name] = cut.split(tensor, target.degrees.of(name))
+    for fused, parts in dict(filter(None, map(cuts.fused, tensors))).items():
+        by_rank = zip(*map(shards.pop, parts), strict=True)
+        shards[fused] = [join(rank) for rank in by_rank]
+    return shards
+
+
+def _rank_model(tensors: Mapping[str, Lazy], ep: int, target: Target, cuts: Cuts) -> dict[str, Lazy | None]:
     spelling = target.spelling
     model: dict[str, Lazy | None] = {}
     for name, tensor in tensors.items():
         if EXPERTS not in name:
-            model[names.engine_name(name, tensors) if spelling.engine else name] = tensor
+            model[names.transformer_engine_name(name, tensors) if spelling.transformer_engine else name] = tensor
             continue
         local = tensor.shape[0] // target.degrees.ep
-        for n in range(local):
-            key = f"{name}{n}" if spelling.grouped else name.replace(EXPERTS, f"{EXPERTS}local_experts.{n}.")
-            model[key] = tensor.select(ep * local + n)
-    model |= {f"{module}.{EXTRA_STATE}": None for module in names.stateful_modules(model, spelling.engine)}
+        for expert in range(local):
+            key = f"{name}{expert}" if spelling.grouped else name.replace(EXPERTS, f"{EXPERTS}local_experts.{expert}.")
+            model[key] = tensor.select(ep * local + expert)
+    own = [name for name in model if not cuts.in_tower(name)]
+    for module in names.stateful_modules(own, spelling.transformer_engine):
+        model[f"{module}.{EXTRA_STATE}"] = None
     mtp_layer = f".{spelling.mtp_layer}."
     return {spelling.prefixed(name).replace(".transformer_layer.", mtp_layer): value for name, value in model.items()}

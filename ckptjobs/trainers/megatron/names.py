@@ -4,6 +4,7 @@
 - Norms have the names of Megatron's local layers, never `linear_qkv.layer_norm_weight` or the like.
 - A layer's routed experts are stacked on axis 0 of `mlp.experts.linear_fc1.weight` and its siblings.
 - `linear_fc1` is all gate rows, then all up rows.
+- A tensor that torch_dist saves in parts stays in them: `mixer.in_proj.weight.z`, `mixer.in_proj.weight.x`.
 """
 
 import re
@@ -15,31 +16,46 @@ from ckptjobs.core.errors import Corrupt, Refusal, some
 from ckptjobs.core.lazy import Lazy, join, stack
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.values import same_bits
+from ckptjobs.models.outline import pattern_of
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
+FINAL_NORMS = ("decoder.final_layernorm.weight", "decoder.final_norm.weight")
+"""The second is in hybrid models."""
 EXPERTS = "mlp.experts."
 EXTRA_STATE = "_extra_state"
 LANGUAGE_MODEL = "language_model."
-TOWERS = ("vision_model.", "model.visual.")
+DECODER = "decoder.layers."
+INPUTS = ("embedding.", "per_layer_")
+"""The parts of the language model that stand before its layers."""
+_LANGUAGE_MODEL_PARTS = (*INPUTS, "decoder.", "output_layer.", "mtp.")
 
 LAYER = re.compile(r"(decoder|mtp)\.layers\.([0-9]{1,6})\.(.+)")
-_WRAPPERS = re.compile(r"(?:module\.)*(?:language_model\.)?")
+"""A tensor of one of the language model's layers."""
+STACK = re.compile(r"((?:\w+\.)?decoder\.layers\.)([0-9]{1,6})\.(.+)")
+"""A tensor in a stack of layers that torch_dist may save as one: the language model's, or a tower's."""
+_WRAPPERS = re.compile(r"(?:module\.)*((?:\w+\.)?language_model\.)?")
+_UNNUMBERED = re.compile(r"((?:(?:\w+\.)?decoder|mtp)\.layers\.)([^0-9].*)")
 _EXPERT = re.compile(
     r"(.*mlp\.experts\.)(?:(?:local_)?experts\.)?(?:([0-9]{1,6})\.)?(linear_fc[12]\.(?:weight|bias))([0-9]{1,6})?"
 )
 _NORM_HOSTS = {
-    "input_layernorm": "self_attention.linear_qkv",
-    "pre_mlp_layernorm": "mlp.linear_fc1",
-    "self_attention.q_layernorm": "self_attention.linear_q_up_proj",
-    "self_attention.kv_layernorm": "self_attention.linear_kv_up_proj",
+    "self_attention.linear_qkv": "input_layernorm",
+    "self_attention.in_proj": "input_layernorm",
+    "mixer.in_proj": "norm",
+    "mlp.linear_fc1": "pre_mlp_layernorm",
+    "self_attention.linear_q_up_proj": "self_attention.q_layernorm",
+    "self_attention.linear_kv_up_proj": "self_attention.kv_layernorm",
 }
-_NORM = re.compile(rf"((?:decoder|mtp)\.layers\.[0-9]+\.(?:transformer_layer\.)?)({'|'.join(_NORM_HOSTS)})\.(\w+)")
+"""Each linear layer in which Transformer Engine keeps the norm before it -> that norm."""
+_IN_LAYER = r"(.*layers\.[0-9]+\.(?:transformer_layer\.)?)"
+_NORM = re.compile(rf"{_IN_LAYER}({'|'.join(_NORM_HOSTS.values())})\.(weight|bias)")
+_HOSTED_NORM = re.compile(rf"{_IN_LAYER}({'|'.join(_NORM_HOSTS)})\.layer_norm_(weight|bias)")
 
 
 @dataclass(frozen=True)
 class Spelling:
-    engine: bool = True
+    transformer_engine: bool = True
     """Transformer Engine's layers, not Megatron's local ones."""
     grouped: bool = True
     """Experts are one grouped module, not a list of modules."""
@@ -50,11 +66,38 @@ class Spelling:
     mtp_layer: str = "transformer_layer"
 
     def prefixed(self, name: str) -> str:
-        return name if name.startswith(TOWERS) else self.prefix + name
+        return self.prefix + name if in_language_model(name) else name
 
 
 def prefix_of(names: Iterable[str]) -> str:
-    return LANGUAGE_MODEL if any(LANGUAGE_MODEL + EMBEDDING in name for name in names) else ""
+    """What stands before the language model's names, such as `language_model.` in a model with towers."""
+    embedding = next((name for name in names if name.endswith(EMBEDDING)), "")
+    wrappers = _WRAPPERS.match(embedding)
+    return (wrappers and wrappers[1]) or ""
+
+
+def in_language_model(name: str) -> bool:
+    return name.startswith(_LANGUAGE_MODEL_PARTS)
+
+
+def unnumbered(name: str) -> tuple[str, str] | None:
+    """For a key with a layer axis, such as `decoder.layers.mlp.linear_fc1.weight`, what stands around the number."""
+    found = _UNNUMBERED.fullmatch(name)
+    return (found[1], found[2]) if found else None
+
+
+def patterns(saved: Iterable[str]) -> set[str]:
+    """The canonical names that saved ones stand for, with `#` for each number."""
+    found = set()
+    for name in {pattern_of(name).replace("#", "0") for name in saved if EXTRA_STATE not in name}:
+        name = unwrapped(name)
+        around = unnumbered(name)
+        if around:
+            name = f"{around[0]}0.{around[1]}"
+        name = re.sub(r"(linear_fc1\.\w+)_[wv]$", r"\1", name)
+        name = re.sub(r"experts\.weight([12])$", r"experts.linear_fc\1.weight", name)
+        found.add(pattern_of(_renamed(name)[0]))
+    return found
 
 
 def unwrapped(name: str) -> str:
@@ -64,9 +107,8 @@ def unwrapped(name: str) -> str:
 def alike(parts: Sequence[Lazy], name: str, where: Path, axes: int = 0) -> Sequence[Lazy]:
     """The parts of one tensor, refused unless they agree in dtype and shape, and have at least so many axes."""
     if len({(part.dtype, part.shape) for part in parts}) > 1 or parts[0].ndim < axes:
-        raise Refusal(
-            where, f"the parts of {name} do not fit together: {some(dict.fromkeys(map(repr, parts)))}", RESTORE
-        )
+        kinds = dict.fromkeys(map(repr, parts))
+        raise Refusal(where, f"the parts of {name} do not fit together: {some(kinds)}", RESTORE)
     return parts
 
 
@@ -76,23 +118,32 @@ def put(tensors: dict[str, Lazy], name: str, tensor: Lazy, where: Path) -> None:
         raise Corrupt(where, f"it holds two copies of {name}, and they differ", RESTORE)
 
 
+def _renamed(name: str) -> tuple[str, int | None]:
+    """The canonical name, and the number of the expert if the tensor is one expert's."""
+    name = name.replace(".mtp_model_layer.", ".transformer_layer.")
+    norm = _HOSTED_NORM.fullmatch(name) if ".layer_norm_" in name else None
+    if norm:
+        return f"{norm[1]}{_NORM_HOSTS[norm[2]]}.{norm[3]}", None
+    expert = _EXPERT.fullmatch(name)
+    if not expert:
+        return name, None
+    number = expert[2] or expert[4]
+    return expert[1] + expert[3], int(number) if number else None
+
+
 def canonical(saved: Iterable[tuple[str, Lazy]], where: Path) -> dict[str, Lazy]:
     """Rename unwrapped tensors, join GLU halves and stack experts. Layers keep their numbers."""
     tensors: dict[str, Lazy] = {}
     experts: dict[str, dict[int, Lazy]] = {}
-    for name, tensor in _with_halves_joined(dict(saved), where).items():
-        name = name.replace(".mtp_model_layer.", ".transformer_layer.")
-        if ".layer_norm_" in name and LAYER.fullmatch(name):
-            for norm, host in _NORM_HOSTS.items():
-                name = name.replace(f".{host}.layer_norm_", f".{norm}.")
-        elif expert := _EXPERT.fullmatch(name):
-            name = expert[1] + expert[3]
-            if number := expert[2] or expert[4]:
-                experts.setdefault(name, {})[int(number)] = tensor
-                continue
-        put(tensors, name, tensor, where)
+    for saved_name, tensor in _with_halves_joined(dict(saved), where).items():
+        name, expert = _renamed(saved_name)
+        if expert is None:
+            put(tensors, name, tensor, where)
+        else:
+            experts.setdefault(name, {})[expert] = tensor
     for name, found in experts.items():
-        if missing := [number for number in range(len(found)) if number not in found]:
+        missing = [number for number in range(len(found)) if number not in found]
+        if missing:
             raise Refusal(where, f"{name} lacks expert {some(missing)}", RESTORE)
         put(tensors, name, stack(alike([found[number] for number in range(len(found))], name, where)), where)
     return tensors
@@ -103,43 +154,59 @@ def _with_halves_joined(tensors: dict[str, Lazy], where: Path) -> dict[str, Lazy
         name = gate.removesuffix("_w")
         if name + "_v" not in tensors:
             raise Refusal(where, f"it holds {gate}, but not {name}_v", RESTORE)
-        axis = -1 if ".bias" in name else -2
-        halves = alike([tensors.pop(gate), tensors.pop(name + "_v")], name, where, -axis)
-        put(tensors, name, join(halves, axis), where)
+        axes = 1 if ".bias" in name else 2
+        halves = alike([tensors.pop(gate), tensors.pop(name + "_v")], name, where, axes)
+        put(tensors, name, join(halves, -axes), where)
     return tensors
 
 
-def engine_name(name: str, names: Collection[str]) -> str:
+def _hosts(norm: re.Match[str]) -> list[str]:
+    return [norm[1] + host for host, hosted in _NORM_HOSTS.items() if hosted == norm[2]]
+
+
+def transformer_engine_name(name: str, names: Collection[str]) -> str:
     """Transformer Engine keeps a norm inside the linear layer that follows it, where there is one."""
     norm = _NORM.fullmatch(name)
-    if norm and f"{norm[1]}{_NORM_HOSTS[norm[2]]}.weight" in names:
-        return f"{norm[1]}{_NORM_HOSTS[norm[2]]}.layer_norm_{norm[3]}"
+    if not norm:
+        return name
+    for host in _hosts(norm):
+        if f"{host}.weight" in names or f"{host}.weight.z" in names:
+            return f"{host}.layer_norm_{norm[3]}"
     return name
 
 
-def local_dist_name(name: str, names: Collection[str]) -> str:
+def _local_dist_name(name: str, names: Collection[str]) -> str:
     """In torch_dist, local layers move their two main norms whatever follows, and with latent attention none."""
     norm = _NORM.fullmatch(name)
-    if norm and "." not in norm[2] and f"{norm[1]}self_attention.linear_kv_up_proj.weight" not in names:
-        return f"{norm[1]}{_NORM_HOSTS[norm[2]]}.layer_norm_{norm[3]}"
-    return name
+    if not norm or norm[2] not in ("input_layernorm", "pre_mlp_layernorm"):
+        return name
+    if f"{norm[1]}self_attention.linear_kv_up_proj.weight" in names:
+        return name
+    return f"{_hosts(norm)[0]}.layer_norm_{norm[3]}"
 
 
-def stateful_modules(names: Iterable[str], engine: bool) -> list[str]:
+def dist_names(name: str, names: Collection[str]) -> list[str]:
+    """A norm that local layers and Transformer Engine look for under different keys is saved under both."""
+    if not (in_language_model(name) or STACK.fullmatch(name)):
+        return [name]
+    return list(dict.fromkeys((transformer_engine_name(name, names), _local_dist_name(name, names))))
+
+
+def stateful_modules(names: Iterable[str], transformer_engine: bool) -> list[str]:
     """The modules whose `_extra_state` Megatron asks for when it loads."""
-    found: dict[str, None] = {}
+    found = []
     for name in names:
         module, _, kind = name.rpartition(".")
-        if not kind.startswith("weight") or name.startswith(TOWERS) or ".linear_attn." in name:
+        if not kind.startswith("weight") or ".linear_attn." in name:
             continue
         last = module.rpartition(".")[2]
         if last.startswith("linear_") or last == "eh_proj":
-            found[module] = None
-        if engine and last == "linear_proj":
-            found[module.removesuffix(last) + "core_attention"] = None
-        if engine and (last.endswith("norm") or last in ("wq_b", "wk", "weights_proj")):
-            found[module] = None
-    return list(found)
+            found.append(module)
+        if transformer_engine and last == "linear_proj":
+            found.append(module.removesuffix(last) + "core_attention")
+        if transformer_engine and (last.endswith("norm") or last in ("wq_b", "wk", "weights_proj")):
+            found.append(module)
+    return list(dict.fromkeys(found))
 
 
 def layer_count(names: Iterable[str], stack_name: str = "decoder") -> int:

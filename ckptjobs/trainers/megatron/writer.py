@@ -12,8 +12,9 @@ from ckptjobs.core.lazy import Lazy, join, zeros
 from ckptjobs.core.plan import File, Unit, alone
 from ckptjobs.formats import dcp_writer, pickles
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.megatron import cuts, dist_writer, legacy, legacy_writer, names
+from ckptjobs.trainers.megatron import dist_writer, legacy, legacy_writer, names
 from ckptjobs.trainers.megatron.checkpoint import DEGREE_ARGS, Target, count_in
+from ckptjobs.trainers.megatron.cuts import Cuts
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, OUTPUT
 
 FILES = (
@@ -49,14 +50,16 @@ def write(tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, 
         fix = "Lower --target-tp, --target-pp or --target-ep."
         raise Refusal(where, f"{degrees} is past the limit of {limits.RANKS} ranks", fix)
     padded = _padded(tensors, (count_in(args, "make_vocab_size_divisible_by", where) or 128) * degrees.tp, where)
+    cuts = Cuts(padded, target.family)
     _require_divisible(padded, args, target, where)
+    _require_cuts(padded, cuts, target, where)
     stages = _stages(names.layer_count(padded), degrees.pp)
     layout: dict[str, Any] = {DEGREE_ARGS[name]: degree for name, degree in asdict(degrees).items()}
     layout |= {"padded_vocab_size": padded[EMBEDDING].shape[0], "ckpt_format": target.format.replace("legacy", "torch")}
     if len(stages[-1]) != len(stages[0]):
         layout["decoder_last_pipeline_num_layers"] = len(stages[-1])
     if target.format == "legacy":
-        layout["transformer_impl"] = "transformer_engine" if target.spelling.engine else "local"
+        layout["transformer_impl"] = "transformer_engine" if target.spelling.transformer_engine else "local"
         layout["moe_grouped_gemm"] = target.spelling.grouped and any(EXPERTS in name for name in padded)
 
     common = {"checkpoint_version": 3.0, "iteration": max(runs.order(target.iteration), 0), **target.common}
@@ -66,11 +69,11 @@ def write(tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, 
         common["args"] = pickles.instance("argparse", "Namespace", saved)
     folder = runs.megatron_folder(target.iteration) + "/"
     if target.format == "legacy":
-        units = legacy_writer.units(padded, common, target, stages, folder)
+        units = legacy_writer.units(padded, common, target, cuts, stages, folder)
     else:
         periods = (args.get(name) for name in ("moe_layer_freq", "linear_attention_freq"))
         numbered = target.spelling.numbered or any(period not in (None, 0, 1) for period in periods)
-        units = alone(dist_writer.files(padded, common, target, folder, numbered))
+        units = alone(dist_writer.files(padded, common, dist_writer.Keys.of(padded, target, cuts, numbered), folder))
     return Written([*units, (File(runs.TRACKER, [str(target.iteration).encode()]),)], layout)
 
 
@@ -92,12 +95,14 @@ def _require_divisible(tensors: Mapping[str, Lazy], args: Mapping[str, Any], tar
     def refuse(cause: str, flag: str) -> Refusal:
         return Refusal(where, cause, f"Choose another --target-{flag}.")
 
-    if (heads := count_in(args, "num_attention_heads", where) or tp) % tp:
+    heads = count_in(args, "num_attention_heads", where)
+    if heads and heads % tp:
         raise refuse(f"its {heads} attention heads do not divide by TP {tp}", "tp")
     groups = count_in(args, "num_query_groups", where) if args.get("group_query_attention") else None
     if groups and groups % tp and tp % groups:
         raise refuse(f"its {groups} key-value heads neither divide by TP {tp} nor divide it", "tp")
-    if pp > (layers := names.layer_count(tensors)):
+    layers = names.layer_count(tensors)
+    if pp > layers:
         raise refuse(f"its {layers} layers cannot fill PP {pp}", "pp")
     experts = {tensor.shape[0] if tensor.ndim else 1 for name, tensor in tensors.items() if EXPERTS in name}
     if max(experts, default=0) * layers > limits.TENSORS:
@@ -106,17 +111,22 @@ def _require_divisible(tensors: Mapping[str, Lazy], args: Mapping[str, Any], tar
         raise refuse(f"it has no experts to spread over EP {ep}", "ep")
     if any(count % ep for count in experts):
         raise refuse(f"its {some(experts)} experts do not divide by EP {ep}", "ep")
-    known = {name: cuts.cut_of(name, tensors, target.spelling.engine) for name in tensors}
+
+
+def _require_cuts(tensors: Mapping[str, Lazy], cuts: Cuts, target: Target, where: Path) -> None:
+    known = {name: cuts.of(name, tensors, target.spelling.transformer_engine) for name in tensors}
     if unknown := [name for name, cut in known.items() if cut is None]:
         cause = f"we do not know how Megatron cuts these tensors: {some(unknown)}"
         raise Refusal(where, cause, "Let Megatron itself load and save this model.")
     uneven = (name for name, cut in known.items() if cut and not cut.divides(tensors[name], target.degrees.of(name)))
     if listed := some(f"{name} ({tensors[name]})" for name in uneven):
-        raise refuse(f"these tensors do not divide by TP {tp}: {listed}", "tp")
+        cause = f"these tensors do not divide by TP {target.degrees.tp}: {listed}"
+        raise Refusal(where, cause, "Choose another --target-tp.")
 
 
 def _stages(layers: int, pp: int) -> list[range]:
     """Megatron gives all stages but the last as many layers each."""
     each = -(-layers // pp)
-    each -= each * (pp - 1) >= layers
+    if each * (pp - 1) >= layers:
+        each -= 1
     return [range(*ends) for ends in pairwise([*range(0, each * pp, each), layers])]

@@ -1,0 +1,24 @@
+name: MiniMax-M2
+model_type: minimax_m2
+architecture: MiniMaxM2ForCausalLM
+extends: [mixtral, parts/partial_rotary, parts/sigmoid_router]
+defaults:
+  head_dim: 128
+  rms_norm_eps: 1e-6
+  rope_parameters.rope_theta: 5e6
+  rope_parameters.partial_rotary_factor: rotary_dim / kv_channels if rotary_dim else 1
+  num_experts_per_tok: 8
+settings:
+  window_size: removed
+  qk_layernorm: true
+  spec: ["'slime_plugins.models.minimax_m2'", "'get_minimax_m2_layer_spec'"]
+modules:
+  qk_norms:  # over all heads at once
+    megatron: self_attention.
+    hf: self_attn.
+    rules:
+      q_norm.weight: {shape: [heads * head]}
+      k_norm.weight: {shape: [groups * head]}
+  router_bias:
+    rules:
+      mlp.router.expert_bias: {hf: block_sparse_moe.e_score_correction_bias}

@@ -1,0 +1,10 @@
+# Qwen3.5's vision tower.
+values:
+  root: "'model.language_model.'"
+settings:
+  spec: >-
+    ['slime_plugins.models.qwen3_5_vl', 'get_qwen3_5_vl_model_provider'] if in_hf('model.visual.')
+    else ['slime_plugins.models.qwen3_5', 'get_qwen3_5_spec']
+wrapper: language_model.
+towers:
+  model.visual.: {}
