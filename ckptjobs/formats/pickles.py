@@ -9,8 +9,6 @@ import copyreg
 import functools
 import io
 import pickle
-import pickletools
-import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -18,6 +16,7 @@ from typing import Any, ClassVar, Self
 from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.sources import SourceFile
+from ckptjobs.formats.pickle_scan import PastLimit, with_checks
 
 Builders = Mapping[tuple[str, str], Callable[..., object]]
 
@@ -37,6 +36,8 @@ class Foreign:
     def __new__(cls, /, *args: Any, **keywords: Any) -> Self:
         self = object.__new__(cls)
         if args or keywords:
+            if len(args) + len(keywords) > limits.CALL_ARGUMENTS:  # each call copies them, however short the pickle
+                raise PastLimit(f"it builds an object from more than {limits.CALL_ARGUMENTS} arguments")
             self.args, self.keywords = args, keywords
         return self
 
@@ -90,14 +91,62 @@ def attributes(value: object) -> dict[str, Any]:
     return state if isinstance(state, dict) else {}
 
 
+_KEY_TOO_LARGE = f"it has a key, or an item of a set, that is made of more than {limits.KEY_VALUES} values"
+
+
+class _NoKey(tuple[Any, ...]):
+    """A tuple that is too large to hash. Hashing visits each shared part anew, and recurses in C without a check."""
+
+    depth = 1
+
+    def __hash__(self) -> int:
+        raise PastLimit(_KEY_TOO_LARGE)
+
+
+def _is_small(value: object) -> bool:
+    """Whether it is quick to hash and to compare."""
+    todo, room = [value], limits.KEY_VALUES
+    while todo:
+        part = todo.pop()
+        if isinstance(part, tuple | frozenset):
+            room -= len(part)
+            if room < 0 or type(part) is _NoKey:
+                return False
+            todo += part
+    return True
+
+
+def _checked(value: tuple[Any, ...] | frozenset[Any]) -> object:
+    if isinstance(value, frozenset):
+        if not all(map(_is_small, value)):
+            raise PastLimit(_KEY_TOO_LARGE)
+        return value
+    if _is_small(value):
+        return value
+    large = _NoKey(value)
+    large.depth = 1 + max((part.depth for part in value if type(part) is _NoKey), default=0)
+    if large.depth > limits.NESTING:
+        raise PastLimit(f"its tuples nest more than {limits.NESTING} deep")
+    return large
+
+
 class Size(tuple[Any, ...]):
     """`torch.Size`."""
 
     __slots__ = ()
 
+    def __hash__(self) -> int:
+        if not _is_small(self):
+            raise PastLimit(_KEY_TOO_LARGE)
+        return super().__hash__()
+
 
 def _size(counts: tuple[Any, ...] | list[Any] = ()) -> Size:
-    return Size(counts if isinstance(counts, tuple | list) else ())
+    if not isinstance(counts, tuple | list):
+        return Size()
+    if len(counts) > limits.CALL_ARGUMENTS:
+        raise PastLimit(f"it has a shape of more than {limits.CALL_ARGUMENTS} axes")
+    return Size(counts)
 
 
 class _Ordered(OrderedDict[Any, Any]):
@@ -110,64 +159,18 @@ class _Ordered(OrderedDict[Any, Any]):
 
 
 def _ordered(pairs: list[Any] | None = None) -> _Ordered:
-    return _Ordered(pairs if isinstance(pairs, list) else ())
+    if not isinstance(pairs, list):
+        return _Ordered()
+    made = _Ordered(pairs)
+    pairs.clear()  # a writer makes this list for the one call; used again and again, it would fill the memory
+    return made
 
 
 _PLAIN: Builders = {("collections", "OrderedDict"): _ordered, ("torch", "Size"): _size}
 
 
-class CutShort(ValueError):
-    """The data ends before the pickle does."""
-
-
-_COUNTED = {
-    pickletools.TAKEN_FROM_ARGUMENT1: 1,
-    pickletools.TAKEN_FROM_ARGUMENT4: 4,
-    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
-    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
-}
-_OPCODES = {ord(op.code): op for op in pickletools.opcodes}
-_NEVER_SAVED = {"DUP", "PUT", "EXT1", "EXT2", "EXT4", "NEXT_BUFFER", "READONLY_BUFFER"}
-
-
-@functools.cache
-def _harmless_run() -> re.Pattern[bytes]:
-    """Opcodes with an argument of fixed size and no memo index, so that Python need step only through the others."""
-    by_size: dict[int, bytes] = {}
-    for code, op in _OPCODES.items():
-        size = op.arg.n if op.arg else 0
-        if size >= 0 and op.name not in {*_NEVER_SAVED, "STOP", "LONG_BINPUT", "FRAME"}:
-            by_size[size] = by_size.get(size, b"") + re.escape(bytes([code]))
-    choices = [b"[%s].{%d}" % (codes, size) for size, codes in sorted(by_size.items())]
-    return re.compile(b"(?:%s|r..\0\0)*+" % b"|".join(choices), re.DOTALL)
-
-
-def end_of(data: bytes, position: int = 0) -> int:
-    """Where the pickle ends. Refuses lengths and memo indices that would make the unpickler allocate gigabytes."""
-    skip = _harmless_run().match
-    while (run := skip(data, min(position, len(data)))) and (position := run.end()) < len(data):
-        op = _OPCODES.get(data[position])
-        if op is None or op.name in _NEVER_SAVED:
-            raise ValueError(f"byte {position} is no opcode that a checkpoint uses")
-        position += 1
-        if op.arg is None:
-            return position
-        if op.arg.n == pickletools.UP_TO_NEWLINE:
-            for _ in range(2 if op.name in ("GLOBAL", "INST") else 1):
-                position = data.find(b"\n", position) + 1 or len(data)
-            continue
-        width = _COUNTED.get(op.arg.n, op.arg.n)
-        number = int.from_bytes(data[position : position + width], "little")
-        position += width + (number if op.arg.n < 0 else 0)
-        if op.name == "LONG_BINPUT" and number > position:
-            raise ValueError(f"memo index {number} is larger than the pickle")
-        if op.name == "FRAME" and position + number > len(data):
-            break
-    raise CutShort("it ends too soon")
-
-
 class _Whole(io.BytesIO):
-    """Shows the unpickler all bytes at once, so that it meets the opcodes that `end_of` checked.
+    """Shows the unpickler all bytes at once, so that it meets the opcodes that were checked.
 
     Reading frame by frame, it would skip the rest of a frame that ends inside an opcode.
     """
@@ -190,20 +193,24 @@ class _Unpickler(pickle.Unpickler):
         # A pickle can set attributes on what it names, so it gets a wrapper that has none to set.
         return builder.__call__ if builder else named(module, name)  # type: ignore[operator]
 
-    def persistent_load(self, key: Any) -> object:
+    def persistent_load(self, request: tuple[Any, ...]) -> object:
+        """`with_checks` says what a request is."""
+        if len(request) == 1:
+            return _checked(request[0])
         if self._persistent is None:
             raise ValueError("it refers to data outside itself")
-        return self._persistent(key)
+        return self._persistent(request[0])
 
 
 def loads(
     data: bytes, file: SourceFile, builders: Builders | None = None, persistent: Callable[[Any], object] | None = None
 ) -> Any:
     try:
-        end_of(data)
-        return _Unpickler(data, builders or {}, persistent).load()
+        return _Unpickler(with_checks(data), builders or {}, persistent).load()
     except (Refusal, OSError):
         raise
+    except PastLimit as error:
+        raise Refusal(file.path, f"its pickle is past a limit: {error}", "Use a file as a trainer saves it.") from None
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise file.damaged(f"its pickle is damaged ({type(error).__name__}: {str(error)[:200]})") from None
 
@@ -214,6 +221,7 @@ class _Pickler(pickle._Pickler):
     write: Callable[[bytes], object]
     memoize: Callable[[object], None]
     memo: dict[int, Any]
+    dispatch: ClassVar = {**pickle._Pickler.dispatch, _NoKey: pickle._Pickler.dispatch[tuple]}
 
     def save_global(self, obj: Any, name: str | None = None) -> None:
         if not name_of(obj):

@@ -21,7 +21,7 @@ from ckptjobs.core.plan import File, Part
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import Record, SourceFile
 from ckptjobs.core.stored import Stored, checked_shape, row_strides
-from ckptjobs.formats import pickles, zips
+from ckptjobs.formats import pickle_scan, pickles, zips
 from ckptjobs.formats.pickles import named
 
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
@@ -170,9 +170,9 @@ def _read_unzipped(file: SourceFile, reader: Reader) -> TorchFile:
     head, ends = b"", [0]
     while len(ends) < 6:
         try:
-            ends.append(pickles.end_of(head, ends[-1]))
+            ends.append(pickle_scan.end_of(head, ends[-1]))
         except ValueError as error:
-            if not isinstance(error, pickles.CutShort) or len(head) >= min(file.size, limits.PICKLE_BYTES):
+            if not isinstance(error, pickle_scan.CutShort) or len(head) >= min(file.size, limits.PICKLE_BYTES):
                 raise file.damaged("it is cut short, or is not what torch.save writes") from None
             head = reader.bytes_at(file, 0, min(file.size, max(1 << 18, 4 * len(head))))
     magic, _, system, data, keys = (head[start:end] for start, end in pairwise(ends))
