@@ -4,5 +4,5 @@ document, settings, template, manifest    the user's file
 items, provenance, ledger, survey         what there is, and its state
 attempts, slurm, submission, local        starting items through submitit
 task, launch, container, worker           one item, on its node
-keep, report, commands/                   pruning, and what the user sees
+retention, keep, report, commands/        pruning, and what the user sees
 """

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptjobs.batch.settings import Container
+from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import Refusal
 
 _MOST_HOPS = 40  # Linux's own limit on links in one path
@@ -29,24 +30,38 @@ def mounts(inputs: Sequence[Path], searched: Iterable[Path], writable: Iterable[
 
     Outer folders come first, so that an input inside a writable folder is read-only, and the reverse.
     """
-    found = {path.resolve(): Mount(path.resolve(), path.resolve()) for path in inputs if path.exists()}
-    found |= {path.resolve(): Mount(path.resolve(), path.resolve(), writable=True) for path in writable}
-    for path in [*inputs, *_links(searched)]:
-        if path.exists():
-            _reach(path, found)
+    found = {path: Mount(path, path) for path in map(storage.real, filter(storage.exists, inputs))}
+    found |= {path: Mount(path, path, writable=True) for path in map(storage.real, writable)}
+    for path in [*filter(storage.exists, inputs), *_links(searched)]:
+        _reach(path, found)
     return sorted(found.values(), key=lambda mount: mount.target.parts)
 
 
+def _leads_somewhere(link: Path) -> bool:
+    try:
+        return storage.exists(link)
+    except OSError as error:
+        if not exits.is_the_users_to_mend(error):  # as a loop of links is
+            raise
+        return False
+
+
 def _links(folders: Iterable[Path]) -> Iterator[Path]:
-    left, seen = [folder.resolve() for folder in folders], set()
+    """The links below these folders that lead somewhere, and those below where they lead."""
+    left, seen = list(map(storage.real, folders)), set()
     while left:
-        if (folder := left.pop()) not in seen and folder.is_dir() and os.access(folder, os.R_OK):
-            seen.add(folder)
-            for path in folder.iterdir():
-                if path.is_symlink():
-                    yield path
-                if path.is_dir() and not folder.is_relative_to(path.resolve()):
-                    left.append(path.resolve())
+        folder = left.pop()
+        if folder in seen or not os.access(folder, os.R_OK):
+            continue
+        seen.add(folder)
+        for name in storage.names(folder):
+            path = folder / name
+            if storage.is_link(path):
+                if not _leads_somewhere(path):
+                    continue
+                yield path
+            if storage.is_dir(path) and not folder.is_relative_to(storage.real(path)):
+                left.append(storage.real(path))
 
 
 def _reach(path: Path, found: dict[Path, Mount]) -> None:
@@ -57,18 +72,19 @@ def _reach(path: Path, found: dict[Path, Mount]) -> None:
 
     here, rest, hops = Path("/"), list(path.parts[1:]), 0
     while rest and hops <= _MOST_HOPS:
-        step = here.parent if (name := rest.pop(0)) == ".." else here / name
-        if not step.is_symlink():
+        name = rest.pop(0)
+        step = here.parent if name == ".." else here / name
+        if not storage.is_link(step):
             here = step
         elif visible(here):
-            here, rest, hops = Path("/"), [*(here / step.readlink()).parts[1:], *rest], hops + 1
+            here, rest, hops = Path("/"), [*storage.link_target(step).parts[1:], *rest], hops + 1
         else:  # the container lacks this link, so what it leads to is mounted in its place
             here = step.joinpath(*rest)
             break
     if not visible(here):
-        if here.is_file() and not here.is_symlink() and len(here.parts) > 3:
+        if storage.is_file(here) and not storage.is_link(here) and len(here.parts) > 3:
             here = here.parent  # one mount serves all the blobs of a Hub cache
-        found[here] = Mount(here.resolve(), here)
+        found[here] = Mount(storage.real(here), here)
 
 
 def image_digest(container: Container) -> str:
@@ -86,8 +102,8 @@ def image_digest(container: Container) -> str:
 
 
 def require_image(container: Container) -> None:
-    if container.image_is_file and not os.path.isfile(container.image):
-        fix = "Build it as docs/containers.md says, or mend `container.image`."
+    if container.image_is_file and not storage.is_file(Path(container.image)):
+        fix = "Build an image that has ckptjobs installed, or mend `container.image`."
         raise Refusal(container.image, f"{container.runtime} needs the image as a file, and there is none here", fix)
 
 

@@ -1,6 +1,7 @@
 """From a run and the folders on disk to items: one for each iteration and target degree."""
 
 import os
+import stat
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from ckptjobs import jobs
 from ckptjobs.batch.manifest import Run, Variant, digest
+from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.trainers import runs
@@ -28,6 +30,11 @@ class Item:
     @property
     def key(self) -> Key:
         return self.run.name, self.iteration, self.variant.target_tp
+
+    @property
+    def series(self) -> tuple[str, int | None]:
+        """The run and the degree. `keep` and the order of `after` apply to each series by itself."""
+        return self.run.name, self.variant.target_tp
 
     def __str__(self) -> str:
         degree = f" tp{self.variant.target_tp}" if self.variant.target_tp else ""
@@ -57,12 +64,19 @@ class Item:
 
 
 def _look(folder: Path) -> list[object]:
+    """Stored digests are made of this, so its form must stay."""
     try:
-        paths = [folder] if folder.is_file() else folder.iterdir()
-        files = {path.name: path.stat() if path.is_file() else None for path in paths}
+        paths = [folder] if storage.is_file(folder) else storage.retried(lambda: list(folder.iterdir()))
+        return [folder, {path.name: _look_at_file(path) for path in paths}]
     except OSError as error:
+        if not exits.is_the_users_to_mend(error):
+            raise
         return [folder, error.errno]
-    return [folder, {name: stat and (stat.st_size, stat.st_mtime_ns, stat.st_mode) for name, stat in files.items()}]
+
+
+def _look_at_file(path: Path) -> tuple[int, int, int] | None:
+    found = storage.status(path)
+    return (found.st_size, found.st_mtime_ns, found.st_mode) if found and stat.S_ISREG(found.st_mode) else None
 
 
 def input_of(run: Run, iteration: Iteration = "release") -> Path:
@@ -81,13 +95,16 @@ def _named(path: Path) -> Save | None:
     save = runs.at(path)
     if save.finished:
         return save
-    return next((inner for inner in reversed(runs.saves(path)) if inner.finished), save if path.is_dir() else None)
+    for inner in reversed(runs.saves(path)):
+        if inner.finished:
+            return inner
+    return save if storage.is_dir(path) else None
 
 
 def sources(run: Run) -> dict[Iteration, Save]:
     """The run's saves. A lone checkpoint with no number in its name counts as the iteration `release`."""
     root = input_root(run)
-    if not root.is_dir():
+    if not storage.is_dir(root):
         raise Refusal(root, "there is no such folder", f"Check the `input` of the run {run.name!r}.")
     if run.input.uses("iteration"):
         paths = {at: input_of(run, at) for at in run.input.iterations(run.manifest.parent, {"run": run.name})}

@@ -15,6 +15,7 @@ from ckptjobs import jobs
 from ckptjobs.batch import container, provenance, worker
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.ledger import Ending
+from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.trainers.runs import Save
 
@@ -25,7 +26,12 @@ def how_it_ended(status: int) -> str:
 
 def _hub_home() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("HF_HOME") or f"{cache}/huggingface").expanduser().resolve()
+    return storage.real(Path(os.environ.get("HF_HOME") or f"{cache}/huggingface").expanduser())
+
+
+def _linked_files(folder: Path) -> list[Path]:
+    paths = (folder / name for name in storage.names(folder))
+    return [path for path in paths if storage.is_link(path) and storage.is_file(path)]
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,8 @@ class Launch:
         with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as child:
             try:
                 for line in child.stdout or ():
-                    if (text := line.decode(errors="replace")).startswith(worker.REPORT):
+                    text = line.decode(errors="replace")
+                    if text.startswith(worker.REPORT):
                         reports.setdefault(*json.loads(text.removeprefix(worker.REPORT)))
                     elif text.strip():
                         print(text, end="", flush=True)
@@ -73,15 +80,16 @@ class Launch:
         if not self.item.run.container:
             return self.save.home
         home, root = Path(os.path.abspath(self.save.home)), self.save.root
-        return root.resolve() / home.relative_to(os.path.abspath(root)) if root else self.save.home.resolve()
+        return storage.real(root) / home.relative_to(os.path.abspath(root)) if root else storage.real(self.save.home)
 
     def _order(self) -> worker.Order:
         item, run, kind = self.item, self.item.run, jobs.options_of(self.item.run.job)
         # A link on the way to a folder may have no counterpart in a container.
-        paths = {name: path.resolve() if run.container else path for name, path in item.variant.folders.items()}
-        paths |= {kind.input_field: self._home, kind.output_field: item.output.resolve()}
+        paths = {name: storage.real(path) if run.container else path for name, path in item.variant.folders.items()}
+        paths |= {kind.input_field: self._home, kind.output_field: storage.real(item.output)}
         digest = container.image_digest(run.container) if run.container and self.share is None else None
-        os.umask(umask := os.umask(0o022))
+        umask = os.umask(0o022)  # it can be read only by setting it
+        os.umask(umask)
         return worker.Order(
             job=run.job,
             options={**item.variant.options, **{name: str(path) for name, path in paths.items()}}
@@ -113,16 +121,16 @@ class Launch:
             words.append(f"--cpus-per-task={item.run.slurm.cpus}")  # srun does not inherit this
         if not box:
             return [*words, sys.executable, "-P"]
-        read = [self._home, *(folder.resolve() for folder in item.variant.folders.values())]
-        written = [item.output.resolve().parent, *([_hub_home()] if item.variant.uses_hub else [])]
+        read = [self._home, *map(storage.real, item.variant.folders.values())]
+        written = [storage.real(item.output).parent, *([_hub_home()] if item.variant.uses_hub else [])]
         for folder in written:
-            folder.mkdir(parents=True, exist_ok=True)
-        beside = [path for path in root.resolve().iterdir() if path.is_symlink() and path.is_file()] if root else []
-        mounts = container.mounts([*([root.resolve()] if root else []), *read, *beside], read, written)
+            storage.make_folder(folder)
+        run_files = [storage.real(root), *_linked_files(storage.real(root))] if root else []
+        mounts = container.mounts([*run_files, *read], read, written)
         return [*words, *container.command(box, mounts, self._gpus()), "python", "-I"]
 
     def _gpus(self) -> str | None:
         if self.on_slurm:
             return os.environ.get("SLURM_JOB_GPUS")
         chosen = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
-        return chosen if chosen and os.path.exists("/dev/nvidiactl") else None
+        return chosen if chosen and storage.exists(Path("/dev/nvidiactl")) else None

@@ -22,10 +22,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from ckptjobs.batch.items import Key
 from ckptjobs.batch.manifest import Manifest
+from ckptjobs.core import storage
 from ckptjobs.core.claim import Claim
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
-from ckptjobs.core.staging import flush_folder
 
 VERSION = 1
 _PATIENCE = 600
@@ -50,7 +50,7 @@ class Note:
     @staticmethod
     def read(path: Path) -> "Note | None":
         try:
-            return Note(**json.loads(path.read_bytes()))
+            return Note(**json.loads(storage.read_bytes(path)))
         except (FileNotFoundError, ValueError, TypeError):
             return None
 
@@ -81,6 +81,8 @@ class Record:
     skipped: str = ""
     """The basis on which the user accepted the item as it is."""
     pruned: bool = False
+    pruned_source: str = ""
+    """The source's fingerprint when the item was pruned. Another save of that iteration is a new model."""
 
     @property
     def key(self) -> Key:
@@ -102,14 +104,12 @@ def note_path(logs: Path, attempt: str, share: int | None = None) -> Path:
 def _rewrite(path: Path, value: object) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
-        with open(partial, "w", encoding="utf-8") as file:
-            file.write(json.dumps(value))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    flush_folder(path.parent)
+        storage.write_flushed(partial, json.dumps(value).encode())
+        storage.rename(partial, path)
+    except BaseException:
+        storage.remove_file(partial)
+        raise
+    storage.flush_folder(path.parent)
 
 
 class Ledger:
@@ -140,7 +140,7 @@ class Ledger:
         assert self._claim, "only a locked ledger is written"
         if self.records != self._saved:
             self._claim.require_held()
-            owner = os.path.relpath(self.manifest.path, self.manifest.state.resolve())
+            owner = os.path.relpath(self.manifest.path, storage.real(self.manifest.state))
             _rewrite(
                 self._path, {"version": VERSION, "manifest": owner, "items": list(map(vars, self.records.values()))}
             )
@@ -148,18 +148,19 @@ class Ledger:
 
     def _read(self) -> dict[Key, Record]:
         try:
-            data = json.loads(self._path.read_bytes())
+            data = json.loads(storage.read_bytes(self._path))
             if data["version"] != VERSION:
                 cause = f"this ledger has version {data['version']}, and we know {VERSION}"
                 raise Refusal(self._path, cause, "Upgrade ckptjobs.")
-            owner = (self.manifest.state / data["manifest"]).resolve()
+            owner = storage.real(self.manifest.state / data["manifest"])
             records = TypeAdapter(list[Record]).validate_python(data["items"])
         except FileNotFoundError:
+            storage.require_no_dangling_link(self.manifest.state)
             return {}
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             what = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
             fix = "Restore it, or delete it: finished outputs are known by their receipts, but pruned ones come back."
             raise Refusal(self._path, f"this ledger is damaged ({what})", fix) from None
-        if owner != self.manifest.path and owner.exists():
+        if owner != self.manifest.path and storage.exists(owner):
             raise Refusal(self._path, f"this is the ledger of {owner}", "Give each manifest its own `state_dir`.")
         return {record.key: record for record in records}

@@ -23,7 +23,7 @@ _NO_TIME_LIMIT = 100 * 365 * 24 * 60  # minutes; the executor must have some lim
 def _interruptible_children() -> AbstractContextManager[None]:
     """The executor cancels with SIGINT, which a shell's background job ignores, and so would its children."""
     ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
-    return signals.handled(signal.SIGINT, signals.shrug) if ignored else nullcontext()
+    return signals.handled(signal.SIGINT, signals.do_nothing) if ignored else nullcontext()
 
 
 @contextmanager

@@ -2,9 +2,10 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from ckptjobs.batch.items import Item
-from ckptjobs.core import receipt
+from ckptjobs.core import receipt, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.trainers.runs import Save
 
@@ -46,23 +47,28 @@ class Published:
         return "" if self.options == item.variant.digest else "the options changed"
 
 
+def _is_gone(manifest: Path) -> bool:
+    """Then the project has moved, manifest and outputs together."""
+    try:
+        return not storage.exists(manifest)
+    except PermissionError:
+        return False
+
+
 def read(item: Item) -> Published | None:
     """What stands at the item's output, if a manifest put it there."""
     found = receipt.read(item.output)
     if not (found and found.batch):
         return None
     manifest = str(found.batch.get("manifest"))
-    own = manifest == str(item.run.manifest) or (
-        # The project has moved, manifest and outputs together.
-        found.batch.get("manifest_from_output") == os.path.relpath(item.run.manifest, item.output)
-        and not os.path.exists(manifest)
-    )
+    same_way_there = found.batch.get("manifest_from_output") == os.path.relpath(item.run.manifest, item.output)
+    own = manifest == str(item.run.manifest) or (same_way_there and _is_gone(Path(manifest)))
     keys = ("run", "iteration", "source_fingerprint", "options_digest", "attempt")
     return Published(manifest, own, *map(found.batch.get, keys))
 
 
 def require_free(item: Item, published: Published | None) -> None:
     """Refuse an output that holds something, unless that is this manifest's own."""
-    if not (published and published.own) and item.output.is_dir() and any(item.output.iterdir()):
+    if not (published and published.own) and storage.names(item.output):
         whose = f"was made by {published.manifest}" if published else "exists, and has no receipt of this manifest"
         raise Refusal(item.output, f"this output {whose}", "Move it away, or choose another `output`.")

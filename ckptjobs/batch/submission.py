@@ -26,6 +26,7 @@ from ckptjobs.batch.survey import Row
 from ckptjobs.batch.task import Task, outside_any_job
 from ckptjobs.core import exits
 from ckptjobs.core.errors import log
+from ckptjobs.trainers.runs import order
 
 _MOST_TIMEOUTS = 10
 _PYTHON = f"exec {shlex.quote(sys.executable)} -P"  # Slurm warns the batch script's process of the time limit
@@ -38,6 +39,8 @@ class Group:
 
     settings: Slurm
     rows: Sequence[Row]
+    comes_last: bool = False
+    """Its items wait for the earlier iterations of their runs, so that the newest is the last that `after` gets."""
 
     @property
     def lane(self) -> str:
@@ -48,14 +51,38 @@ class Group:
         return self.settings.tasks > 1 and not attempts.only_after_is_left(self.rows[0])
 
 
-def _groups(rows: Sequence[Row], largest: int) -> Iterator[Group]:
+def _groups(rows: Sequence[Row], largest: int, comes_last: bool = False) -> Iterator[Group]:
     lanes: dict[str, list[Row]] = {}
     for row in rows:
         lanes.setdefault(row.item.run.slurm.model_dump_json(), []).append(row)
     for lane in lanes.values():
         settings = lane[0].item.run.slurm
         size = 1 if settings.tasks > 1 else largest
-        yield from (Group(settings, lane[first : first + size]) for first in range(0, len(lane), size))
+        yield from (Group(settings, lane[first : first + size], comes_last) for first in range(0, len(lane), size))
+
+
+def _earlier_jobs(ledger: Ledger, row: Row) -> list[str]:
+    """The Slurm jobs that are to publish earlier iterations of the row's series."""
+    return [
+        record.jobs[-1]
+        for record in ledger.records.values()
+        if record.open and record.lane
+        if (record.run, record.target_tp) == row.item.series and order(record.iteration) < order(row.item.iteration)
+    ]
+
+
+def _groups_in_order(ledger: Ledger, rows: Sequence[Row], largest: int) -> list[Group]:
+    with_after: dict[tuple[str, int | None], list[Row]] = {}
+    for row in rows:
+        if row.item.run.after:
+            with_after.setdefault(row.item.series, []).append(row)
+    last = {}
+    for series in with_after.values():
+        newest = max(series, key=lambda row: order(row.item.iteration))
+        if len(series) > 1 or _earlier_jobs(ledger, newest):
+            last[newest.item.key] = newest
+    others = [row for row in rows if row.item.key not in last]
+    return [*_groups(others, largest), *_groups(list(last.values()), largest, comes_last=True)]
 
 
 def _parameters(manifest: Manifest, settings: Slurm, after: Sequence[str]) -> dict[str, Any]:
@@ -109,17 +136,18 @@ def _send(ledger: Ledger, group: Group, ahead: Sequence[str], largest: int) -> l
     manifest, settings, batch = ledger.manifest, group.settings, attempts.new_batch()
     logs = ledger.logs(batch)
     ahead = slurm.arrays_of(ahead)[-1:] if settings.max_parallel else ()  # the newest waits for the others
+    earlier = [job for row in group.rows for job in _earlier_jobs(ledger, row)] if group.comes_last else []
     records = [attempts.begin(row, batch, group.lane) for row in group.rows]
     tasks = [Task(row.item, record, logs) for row, record in zip(group.rows, records, strict=True)]
     held = (settings.extra.get("hold") or "").lower() != "true"  # the user's own hold is theirs to lift
     if not group.spread:
-        jobs = _sbatch(manifest, logs, settings, tasks, ahead)
+        jobs = _sbatch(manifest, logs, settings, tasks, [*ahead, *earlier])
         return [replace(record, jobs=(job,), held=held) for record, job in zip(records, jobs, strict=True)]
     shares, jobs = [replace(tasks[0], share=share) for share in range(settings.tasks)], []
     for first in range(0, len(shares), largest):
         after = [*ahead, *jobs] if settings.max_parallel else ()
         jobs += _sbatch(manifest, logs, settings, shares[first : first + largest], after)
-    jobs += _sbatch(manifest, logs, settings, tasks, jobs)
+    jobs += _sbatch(manifest, logs, settings, tasks, [*jobs, *earlier])
     return [replace(records[0], jobs=tuple(jobs), held=held)]
 
 
@@ -148,7 +176,7 @@ def send(ledger: Ledger, rows: Sequence[Row]) -> int:
     if box := rows[0].item.run.container:
         container.require_image(box)
     largest, status, rejected = slurm.largest_array(), exits.DONE, dict[str, str]()
-    for group in _groups(rows, largest):
+    for group in _groups_in_order(ledger, rows, largest):
         ahead = [record.jobs[-1] for record in ledger.records.values() if record.open and record.lane == group.lane]
         if group.lane not in rejected:
             try:

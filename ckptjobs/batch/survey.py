@@ -1,17 +1,17 @@
 """The state of every item, from the sources, the receipts, the ledger and Slurm. Nothing is changed here."""
 
-import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from ckptjobs.batch import items, provenance, slurm
+from ckptjobs.batch import items, provenance, retention, slurm
 from ckptjobs.batch.items import Item, Key
 from ckptjobs.batch.ledger import Ledger, Note, Record, note_path
 from ckptjobs.batch.manifest import Run
 from ckptjobs.batch.provenance import Published
-from ckptjobs.core.claim import Claim
+from ckptjobs.batch.settings import Keep
+from ckptjobs.core import claim, exits, receipt, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.trainers.runs import Save, order
@@ -35,6 +35,8 @@ class Row:
     published: Published | None
     verdict: Verdict
     skipped: bool
+    surplus: bool = False
+    """It has an output that `keep` lets go."""
 
     @property
     def state(self) -> State:
@@ -43,6 +45,11 @@ class Row:
     @property
     def alarming(self) -> bool:
         return self.state in BAD and not self.skipped
+
+    @property
+    def given_up(self) -> bool:
+        """No job will come for it."""
+        return self.state == "pruned" or (self.state == "missed" and self.skipped)
 
     def due(self, retry: bool) -> bool:
         return self.verdict.start != "never" if retry else self.verdict.start == "now" and not self.skipped
@@ -63,9 +70,11 @@ class Survey:
         return unread | {row.state for row in self.rows if row.alarming}
 
     def due(self, retry: bool) -> list[Row]:
-        """What should be started, newest iteration first."""
-        rows = (row for row in self.rows if row.due(retry))
-        return sorted(rows, key=lambda row: order(row.item.iteration), reverse=True)
+        """What should be started, newest iteration first. Runs with `after` follow, and end with their newest."""
+        rows = [row for row in self.rows if row.due(retry)]
+        plain = [row for row in rows if not row.item.run.after]
+        with_after = [row for row in rows if row.item.run.after]
+        return sorted(plain, key=_position, reverse=True) + sorted(with_after, key=_position)
 
     def of(self, run: str, iteration: Iteration | None) -> list[Row]:
         """The rows that a user names."""
@@ -75,6 +84,10 @@ class Survey:
             cause = f"the run {run!r} has no item" + ("" if iteration is None else f" at iteration {iteration}")
             raise Refusal(self.ledger.manifest.path, cause, "`ckptjobs status` lists the items.")
         return rows
+
+
+def _position(row: Row) -> int:
+    return order(row.item.iteration)
 
 
 def take(ledger: Ledger, only: str | None = None) -> Survey:
@@ -89,14 +102,15 @@ def take(ledger: Ledger, only: str | None = None) -> Survey:
         try:
             saves, trouble = items.sources(run), None
         except (Refusal, OSError) as error:
-            saves, trouble = {}, Verdict("refused", _sentence(error))
-        rows = [] if trouble and os.path.exists(root) else list(_rows(run, saves, remembered, ledger, live, room))
+            saves, trouble = {}, _trouble(error)
+        unreadable = trouble is not None and not _is_absent(root)
+        rows = [] if unreadable else list(_rows(run, saves, remembered, ledger, live, room))
         if trouble and all(row.state == "waiting" for row in rows):  # a run that is over and deleted is no trouble
             survey.empty[run.name] = trouble
         elif not rows:
             survey.empty[run.name] = Verdict("waiting", f"no iteration to convert yet in {root}")
         else:
-            survey.rows += rows
+            survey.rows += _under_keep(rows, run.keep) if run.keep else rows
     items.require_own_outputs([row.item for row in survey.rows])
     if only is not None:
         ledger.manifest.require_run(only)
@@ -105,29 +119,22 @@ def take(ledger: Ledger, only: str | None = None) -> Survey:
     return survey
 
 
-def _sentence(error: Exception) -> str:
-    return str(error).replace("\n", " ")
+def _trouble(error: Refusal | OSError) -> Verdict:
+    return Verdict("refused" if exits.is_the_users_to_mend(error) else "failed", str(error).replace("\n", " "))
 
 
-def _local_attempts(folder: Path) -> set[str]:
-    """The attempts that a live process holds a claim for."""
-    alive: set[str] = set()
-
-    def notice(role: str) -> bool:
-        alive.add(role)
-        return True
-
+def _is_absent(path: Path) -> bool:
+    """Known to be, that is."""
     try:
-        with Claim(folder, folder, role="look", shares_with=notice):
-            return alive
-    except OSError:  # someone else's state folder: we cannot test the claims, so believe them
-        return {path.name.partition("+")[0] for path in folder.glob("*")}
+        return not storage.exists(path)
+    except OSError:
+        return False
 
 
 def _settle(ledger: Ledger) -> dict[Key, Verdict]:
     """Close the attempts that are over, and give the state of the others."""
     unsettled = [record for record in ledger.records.values() if record.open]
-    local = _local_attempts(ledger.live) if any(not record.lane for record in unsettled) else set()
+    local = claim.live_roles(ledger.live) if any(not record.lane for record in unsettled) else set()
     try:
         queue, silence = slurm.queue(ledger.manifest) if any(record.lane for record in unsettled) else {}, ""
     except slurm.SlurmError as error:
@@ -185,7 +192,8 @@ def _rows(
             earlier = items.admitted(run, past.union(outputs))
         else:  # each iteration takes the place of the one before
             earlier = [] if wanted else sorted(past, key=order)[-1:]
-        if len(found) + len(iterations := wanted.union(earlier)) > room:
+        iterations = wanted.union(earlier)
+        if len(found) + len(iterations) > room:
             raise run.refuse(f"the manifest has more than the limit of {items.MOST_ITEMS} items", "Split it.")
         found += [Item(run, variant, iteration) for iteration in iterations]
     for item in sorted(found, key=lambda item: order(item.iteration)):
@@ -198,7 +206,8 @@ def _rows(
                 continue
             verdict = live.get(item.key) or _judge(item, save, record, published, is_wanted, newest)
         except (Refusal, OSError) as error:
-            verdict = Verdict("refused", _sentence(error)) if known else None
+            someone_elses = not known and exits.is_the_users_to_mend(error)
+            verdict = None if someone_elses else _trouble(error)
         if verdict:
             skipped = bool(record.skipped) and verdict.state in BAD and (not save or record.skipped == item.basis(save))
             yield Row(item, save, record, published, verdict, skipped)
@@ -213,7 +222,7 @@ def _judge(
         if published.attempt == record.attempt and record.owes_after and item.run.after and record.ending != "done":
             return _unfinished(item, record, "the output is published, but `after` has not run")
         return Verdict("done", "" if published.own else f"made by {published.manifest}")
-    if record.pruned:
+    if record.pruned and not published and not (wanted and _saved_again(record, save)):
         return Verdict("pruned")
     if record.ending == "done" and not wanted:
         return None  # its output was removed by hand
@@ -231,9 +240,64 @@ def _judge(
     return Verdict("pending", record.reason if record.ending == "interrupted" else "", "now")
 
 
+def _saved_again(record: Record, save: Save | None) -> bool:
+    """Whether a pruned iteration has a new source, as after a rollback."""
+    return save is not None and save.finished and record.pruned_source not in ("", save.fingerprint)
+
+
 def _unfinished(item: Item, record: Record, otherwise: str) -> Verdict:
     if record.ending == "interrupted":
         return Verdict("pending", otherwise, "now")
     if record.ending == "failed" and record.failures <= item.run.slurm.retries:
         return Verdict("failed", f"{record.reason} (it will be tried again)", "now")
     return Verdict("refused" if record.ending == "refused" else "failed", record.reason, "on --retry")
+
+
+def _under_keep(rows: Sequence[Row], keep: Keep) -> list[Row]:
+    """One run's rows, with the outputs marked that `keep` lets go, and no conversion due that it would delete."""
+    series: dict[int | None, dict[int, Row]] = {}
+    for row in rows:
+        if isinstance(row.item.iteration, int):
+            series.setdefault(row.item.variant.target_tp, {})[row.item.iteration] = row
+    judged = {}
+    for by_iteration in series.values():
+        steps = [_step(iteration, row) for iteration, row in by_iteration.items()]
+        done = {at for at, row in by_iteration.items() if row.state == "done" and _has_own_output(row)}
+        coming = {at for at, row in by_iteration.items() if row.state in ("queued", "running") or row.due(retry=False)}
+        for iteration in retention.displaced(keep, steps, done | coming):
+            row = by_iteration[iteration]
+            judged[row.item.key] = _soon_displaced(row)
+        for iteration in retention.displaced(keep, steps, done):
+            row = by_iteration[iteration]
+            judged[row.item.key] = _displaced(row)
+    return [judged.get(row.item.key, row) for row in rows]
+
+
+def _step(iteration: int, row: Row) -> retention.Step:
+    saved_by = row.save.saved_at if row.save else None
+    if saved_by is None and row.published:
+        written = storage.status(row.item.output / receipt.NAME)
+        saved_by = written.st_mtime if written else None
+    return retention.Step(iteration, saved_by, has_source=row.save is not None and row.save.finished)
+
+
+def _has_own_output(row: Row) -> bool:
+    return row.published is not None and row.published.own
+
+
+def _awaits_conversion(row: Row) -> bool:
+    return row.state == "stale" or (row.verdict.start == "now" and not row.published)
+
+
+def _soon_displaced(row: Row) -> Row:
+    if not _awaits_conversion(row):
+        return row
+    return replace(row, verdict=Verdict("waiting", "later iterations will fill `keep`, unless one of them fails"))
+
+
+def _displaced(row: Row) -> Row:
+    if row.state in ("done", "stale") and _has_own_output(row):
+        return replace(row, verdict=Verdict(row.state, row.verdict.reason), surplus=True)
+    if _awaits_conversion(row):
+        return replace(row, verdict=Verdict("pruned", "later iterations fill `keep`"))
+    return row

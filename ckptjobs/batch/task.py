@@ -5,13 +5,12 @@ A requeued task starts from the top, and what is on disk tells it how far it had
 """
 
 import os
-import resource
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from ckptjobs.batch import provenance, slurm, worker
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.launch import Launch, how_it_ended
 from ckptjobs.batch.ledger import Ending, Note, Record, note_path
-from ckptjobs.core import exits, staging
+from ckptjobs.core import exits, staging, storage
 from ckptjobs.core.claim import Claim
 from ckptjobs.core.errors import Stopped, log
 
@@ -53,8 +52,7 @@ class Task(submitit.helpers.Checkpointable):
     _basis: str = ""
 
     def __call__(self) -> None:
-        with suppress(ValueError, OSError):  # a checkpoint has a file for each rank, and the worker inherits this
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        storage.raise_open_file_limit()
         with exits.as_a_program():
             try:
                 with sharing_claim(self.live, self.record.attempt) if self.live else nullcontext():
@@ -73,9 +71,8 @@ class Task(submitit.helpers.Checkpointable):
         note = Note.read(self._note) or Note("failed", failures=self.record.failures)
         while note.ending == "failed":
             ending, reason = self._try()
-            note = Note(
-                ending, " ".join(map(str.strip, reason.splitlines())), note.failures + (ending == "failed"), self._basis
-            )
+            failures = note.failures + 1 if ending == "failed" else note.failures
+            note = Note(ending, " ".join(map(str.strip, reason.splitlines())), failures, self._basis)
             if ending == "done" and self._owes_after():
                 note = self._run_after(note)
             note.write(self._note)
@@ -101,7 +98,7 @@ class Task(submitit.helpers.Checkpointable):
 
     def _convert(self) -> tuple[Ending, str]:
         item, attempt = self.item, self.record.attempt
-        staging.heal(item.output.resolve())
+        staging.heal(storage.real(item.output))
         published = provenance.read(item)
         if published and published.attempt == attempt:
             return "done", ""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from ckptjobs.batch.document import Node
+from ckptjobs.core import storage
 from ckptjobs.core.receipt import Iteration
 
 _NUMBERS = ("iteration", "target_tp")
@@ -60,9 +61,6 @@ class Template:
         folder, name = self._split(base, values)
         pattern = re.compile("([0-9]{1,18}|release)".join(map(re.escape, name.split("\0"))))
         spec = next(spec for _, name, spec in self.pieces if name == "iteration")
-        try:
-            found = [match[1] for match in map(pattern.fullmatch, os.listdir(folder)) if match]
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+        found = [match[1] for match in map(pattern.fullmatch, storage.names(folder)) if match]
         numbers: list[Iteration] = [int(text) for text in found if text.isdigit() and format(int(text), spec) == text]
         return ["release", *numbers] if "release" in found else numbers

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from itertools import count, zip_longest
+from itertools import cycle, islice, zip_longest
 from math import prod
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -20,7 +20,7 @@ from zlib_ng.zlib_ng import crc32
 
 from ckptjobs.core.dtypes import Array
 from ckptjobs.core.lazy import Lazy, Shape, regions
-from ckptjobs.core.plan import File, Part, Trailer, Unit, size_of
+from ckptjobs.core.plan import File, Part, Trailer, Unit, size_of, unit_size
 from ckptjobs.core.reader import BLOCK, Reader
 
 _ALIGN = 64
@@ -50,6 +50,10 @@ class _Block(NamedTuple):
     pieces: list[_Piece]
 
 
+_Step = Sequence[_Block | None]
+"""The next block of each file of a unit, or None for a file that has ended."""
+
+
 def _blocks(file: File, most: int) -> Iterator[_Block]:
     """Cut the file by its tensors' bytes alone, so that sibling ranks are cut at the same rows."""
     pieces: list[_Piece] = []
@@ -75,7 +79,7 @@ class _Slot:
     def __init__(self) -> None:
         self._buffer = np.empty(BLOCK + BLOCK // 16, np.uint8)
 
-    def fill(self, blocks: Sequence[_Block | None], reader: Reader) -> list[Array]:
+    def fill(self, blocks: _Step, reader: Reader) -> list[Array]:
         needed = sum(block.size + 2 * _ALIGN for block in blocks if block)
         if needed > self._buffer.size:
             self._buffer = np.empty(needed, np.uint8)
@@ -148,47 +152,57 @@ def default_workers() -> int:
     return min(max(os.cpu_count() or 1, 4), 8)
 
 
+def _write_unit(
+    unit: Unit,
+    outputs: Sequence[_Output],
+    slots: Sequence[_Slot],
+    fill: Callable[[_Slot, _Step], Future[list[Array]]],
+) -> Iterator[int]:
+    """Append each block to its file, with every slot filling ahead. Yields the size of each."""
+    steps = zip_longest(*(_blocks(file, BLOCK // len(unit)) for file in unit))
+    free_slots = cycle(slots)
+    ahead = deque((step, fill(next(free_slots), step)) for step in islice(steps, len(slots)))
+    while ahead:
+        step, filled = ahead.popleft()
+        for output, block, buffer in zip(outputs, step, filled.result(), strict=True):
+            if block:
+                output.append(block, buffer)
+                yield block.size
+        if later := next(steps, None):
+            ahead.append((later, fill(next(free_slots), later)))
+
+
 def write(units: Sequence[Unit], destination: Destination, workers: int, advance: Callable[[int], None]) -> None:
     """Write the units, largest first. An error or a signal stops all threads within a block."""
-    waiting = deque(sorted(units, key=lambda unit: -sum(file.size for file in unit)))
-    large = sum(sum(file.size for file in unit) > BLOCK for unit in units)
-    lanes = max(1, min(large, workers // 2))
+    waiting = deque(sorted(units, key=unit_size, reverse=True))
+    large = [unit for unit in units if unit_size(unit) > BLOCK]
+    writer_count = max(1, min(len(large), workers // 2))
     stop = threading.Event()
 
-    def write_unit(unit: Unit, slots: Sequence[_Slot]) -> None:
-        ahead: deque[tuple[Sequence[_Block | None], Future[list[Array]]]] = deque()
-        with ExitStack() as files:
-            outputs = [_Output(file, destination.partial(file), files) for file in unit]
-            steps = zip_longest(*(_blocks(file, BLOCK // len(unit)) for file in unit))
-            turn = count()
-            while not stop.is_set():
-                while len(ahead) < len(slots) and (step := next(steps, None)):
-                    ahead.append((step, fillers.submit(slots[next(turn) % len(slots)].fill, step, reader)))
-                if not ahead:
-                    break
-                blocks, filled = ahead.popleft()
-                for output, block, buffer in zip(outputs, blocks, filled.result(), strict=True):
-                    if block:
-                        output.append(block, buffer)
-                        advance(block.size)
-            else:
-                return
-            checksums = [output.flush() for output in outputs]
-        reader.settle()
-        destination.finish(unit, checksums)
+    def fill(slot: _Slot, step: _Step) -> Future[list[Array]]:
+        return fillers.submit(slot.fill, step, reader)
 
-    def lane() -> None:
-        slots = [_Slot() for _ in range(max(2, (workers + 2) // lanes))]
+    def writer() -> None:
+        slots = [_Slot() for _ in range(max(2, (workers + 2) // writer_count))]
         while not stop.is_set():
             try:
                 unit = waiting.popleft()
             except IndexError:
                 return
-            write_unit(unit, slots)
+            with ExitStack() as files:
+                outputs = [_Output(file, destination.partial(file), files) for file in unit]
+                for size in _write_unit(unit, outputs, slots, fill):
+                    advance(size)
+                    if stop.is_set():
+                        return
+                checksums = [output.flush() for output in outputs]
+            reader.settle()
+            destination.finish(unit, checksums)
 
-    with Reader() as reader, ThreadPoolExecutor(workers) as fillers, ThreadPoolExecutor(lanes) as writers:
+    with Reader() as reader, ThreadPoolExecutor(workers) as fillers, ThreadPoolExecutor(writer_count) as writers:
         try:
-            for finished in wait([writers.submit(lane) for _ in range(lanes)], return_when=FIRST_EXCEPTION).done:
+            started = [writers.submit(writer) for _ in range(writer_count)]
+            for finished in wait(started, return_when=FIRST_EXCEPTION).done:
                 finished.result()
         finally:
             stop.set()

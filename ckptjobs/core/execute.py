@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from ckptjobs.core import VERSION, engine, replace, staging
+from ckptjobs.core import VERSION, engine, receipt, replace, staging, storage
 from ckptjobs.core.errors import Busy, Refusal, in_units, log
 from ckptjobs.core.options import JobOptions, flag
-from ckptjobs.core.plan import Plan, Unit
+from ckptjobs.core.plan import Plan, Unit, unit_size
 from ckptjobs.core.progress import progress
 from ckptjobs.core.receipt import Receipt
 from ckptjobs.core.sources import SourceFile, require_unchanged, watching
@@ -33,16 +34,12 @@ class Context:
     """Sees the whole new output, receipt and all, in its staging folder. If it raises, nothing is published."""
 
 
-def _size(unit: Unit) -> int:
-    return sum(file.size for file in unit)
-
-
 def share_of(units: Sequence[Unit], task: int, tasks: int) -> list[Unit]:
     """Deal the units, largest first, each to the task that has the fewest bytes so far."""
     loads, mine = [0] * tasks, []
-    for unit in sorted(units, key=_size, reverse=True):
+    for unit in sorted(units, key=unit_size, reverse=True):
         lightest = loads.index(min(loads))
-        loads[lightest] += _size(unit)
+        loads[lightest] += unit_size(unit)
         if lightest == task:
             mine.append(unit)
     return mine
@@ -73,10 +70,53 @@ def _without_collection() -> Iterator[None]:
 
 
 def _require_space(folder: Path, needed: int) -> None:
-    usage = shutil.disk_usage(folder)
+    usage = storage.retried(lambda: shutil.disk_usage(folder))
     if usage.total and needed > usage.free:  # some network file systems report no size at all
         cause = f"the output needs {in_units(needed)} more, and {in_units(usage.free)} is free"
         raise OSError(errno.ENOSPC, cause, str(folder))
+
+
+def _print_files(plan: Plan, output: Path) -> None:
+    for file in plan.files:
+        print(f"{in_units(file.size):>10}  {file.name}")
+    total = sum(map(unit_size, plan.units))
+    print(f"{in_units(total):>10}  would be written to {output} ({total} bytes)")
+
+
+def _resume_key(job: str, options: JobOptions, plan: Plan, inputs: Sequence[SourceFile]) -> str:
+    """Finished files are taken over only from a job with the same key."""
+    outputs = [(file.name, file.size) for file in plan.files]
+    sources = sorted({(str(file.path), file.size, file.mtime) for file in inputs})
+    return xxh3_64_hexdigest(json.dumps([VERSION, job, options.recorded(), outputs, sources]).encode())
+
+
+def _unfinished(units: Sequence[Unit], stage: staging.Staging, output: Path) -> list[Unit]:
+    left = [unit for unit in units if stage.checksums(unit) is None]
+    if len(left) < len(units):
+        log.info("%s: resuming, with %d of %d units finished", output, len(units) - len(left), len(units))
+    return left
+
+
+def _written_files(plan: Plan, stage: staging.Staging) -> dict[str, dict[str, Any]]:
+    files = {}
+    for unit in plan.units:
+        checksums = stage.checksums(unit)
+        if checksums is None:
+            raise OSError(errno.EIO, "this file vanished after it was written", str(stage.new / unit[0].name))
+        for file, checksum in zip(unit, checksums, strict=True):
+            files[file.name] = receipt.file_entry(stage.new / file.name, file.size, checksum)
+    return files
+
+
+def _replacement(output: Path, options: JobOptions, plan: Plan) -> replace.Replacement:
+    return replace.Replacement(
+        output,
+        force=getattr(options, options.force_field),
+        flag=flag(options.force_field),
+        names={file.name for file in plan.files},
+        patterns=plan.replaces,
+        sources=[getattr(options, options.input_field), *plan.other_inputs],
+    )
 
 
 def execute(
@@ -91,10 +131,9 @@ def execute(
     `own_work` is what a job does besides writing. It runs once all checks have passed, and never in a dry run.
     """
     began = time.monotonic()
-    given: Path | None = getattr(options, options.output_field)
-    output = given and given.resolve()
+    output: Path | None = getattr(options, options.output_field)
     if output and not options.dry_run:
-        staging.heal(output)
+        staging.heal(storage.real(output))
     with watching() as inputs, _blaming_changes(inputs), _without_collection():
         plan = make_plan()
     if output is None:
@@ -102,56 +141,35 @@ def execute(
             with _blaming_changes(inputs):
                 own_work()
         return None
-    sources = [getattr(options, options.input_field), *plan.other_inputs]
-    total = sum(map(_size, plan.units))
 
-    def require_room() -> None:
-        replace.require_apart(output, [*sources, *(file.path for file in inputs)])
-        replace.require_replaceable(
-            output,
-            force=getattr(options, options.force_field),
-            flag=flag(options.force_field),
-            names=(file.name for file in plan.files),
-            patterns=plan.replaces,
-            sources=sources,
-        )
-
-    require_room()
+    replacement = _replacement(storage.real(output), options, plan)
+    replace.require_apart(replacement.output, [*replacement.sources, *(file.path for file in inputs)])
+    replacement.require_allowed()
     if options.dry_run:
-        for file in plan.files:
-            print(f"{in_units(file.size):>10}  {file.name}")
-        print(f"{in_units(total):>10}  would be written to {given} ({total} bytes)")
+        _print_files(plan, output)
         return None
 
-    identity = [VERSION, job, options.recorded(), [(file.name, file.size) for file in plan.files]]
-    identity.append(sorted({(str(file.path), file.size, file.mtime) for file in inputs}))
-    key = xxh3_64_hexdigest(json.dumps(identity).encode())
-    with staging.staged(output, key, context.share) as stage, _blaming_changes(inputs):
-        require_room()  # a rival may have published while we waited for the claim
+    key = _resume_key(job, options, plan, inputs)
+    with staging.staged(replacement.output, key, context.share) as stage, _blaming_changes(inputs):
+        replacement.require_allowed()  # a rival may have published while we waited for the claim
         mine = share_of(plan.units, *context.share) if context.share else plan.units
-        left = [unit for unit in mine if stage.checksums(unit) is None]
-        needed = sum(map(_size, left))
-        if len(left) < len(mine):
-            log.info("%s: resuming, with %d of %d units finished", given, len(mine) - len(left), len(mine))
-        _require_space(output.parent, needed)
+        left = _unfinished(mine, stage, output)
+        needed = sum(map(unit_size, left))
+        _require_space(replacement.output.parent, needed)
         own_work()
         with progress(job, needed) as advance:
             engine.write(left, stage, options.workers or engine.default_workers(), advance)
         require_unchanged(inputs)
         if context.share:
             return None
-        files = {
-            file.name: {"size": file.size, "xxh128": checksum}
-            for unit in plan.units
-            for file, checksum in zip(unit, stage.checksums(unit) or (), strict=True)
-        }
-        receipt = Receipt(job, options.recorded(), plan.source, files, plan.details, context.batch)
-        receipt.write(stage.new)
+        made = Receipt(job, options.recorded(), plan.source, _written_files(plan, stage), plan.details, context.batch)
+        made.write(stage.new)
         if context.before_publishing:
             context.before_publishing(stage.new)
-        require_room()
-        stage.publish()
-    log.info("%s: wrote %s in %d files in %.1f s", given, in_units(total), len(files), time.monotonic() - began)
+        replacement.require_allowed()  # so that the output is seldom moved aside only to be put back
+        stage.publish(replacement.deletable)
+    total = in_units(sum(map(unit_size, plan.units)))
+    log.info("%s: wrote %s in %d files in %.1f s", output, total, len(made.files), time.monotonic() - began)
     if plan.advice:
         print(plan.advice)
-    return receipt
+    return made

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ckptjobs.core import signals
+from ckptjobs.core import signals, storage
 from ckptjobs.core.errors import Difference, Refusal, Stopped, log
 
 DONE, FAILED, REFUSED = 0, 1, 2
@@ -15,6 +15,11 @@ DONE, FAILED, REFUSED = 0, 1, 2
 _WRONG_PATH = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP}
 _NOT_ALLOWED = {errno.EACCES, errno.EPERM, errno.EROFS}
 _GO_ON = "Run the same command again to go on: files that were finished are kept."
+
+
+def is_the_users_to_mend(error: Refusal | OSError) -> bool:
+    """Otherwise the machine has failed, and another try may succeed."""
+    return isinstance(error, Refusal) or error.errno in _WRONG_PATH | _NOT_ALLOWED
 
 
 def outcome(work: Callable[[], int | None]) -> tuple[int, str]:
@@ -27,11 +32,11 @@ def outcome(work: Callable[[], int | None]) -> tuple[int, str]:
         return FAILED, str(difference)
     except OSError as error:
         what = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        if error.errno in _WRONG_PATH | _NOT_ALLOWED:
+        if is_the_users_to_mend(error):
             return REFUSED, f"{what}.\nCheck the path{' and its permissions' if error.errno in _NOT_ALLOWED else ''}."
         if error.errno is None:  # another program failed, and has said why
             return FAILED, f"{what}.\nMend that, and run the same command again."
-        mend = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the disk or the network"
+        mend = "Free some space" if error.errno in storage.NO_ROOM else "Check the disk or the network"
         return FAILED, f"{what}.\n{mend}. {_GO_ON}"
     except MemoryError:
         return FAILED, f"out of memory.\nAsk for more, or lower --workers. {_GO_ON}"
@@ -42,7 +47,8 @@ def outcome(work: Callable[[], int | None]) -> tuple[int, str]:
 
 class _Plain(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return f"ckptjobs: {'warning: ' * (record.levelno == logging.WARNING)}{record.getMessage()}"
+        level = "warning: " if record.levelno == logging.WARNING else ""
+        return f"ckptjobs: {level}{record.getMessage()}"
 
 
 @contextmanager

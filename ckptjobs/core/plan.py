@@ -24,7 +24,9 @@ Part = bytes | Lazy | Trailer
 
 
 def size_of(part: Part) -> int:
-    return len(part) if isinstance(part, bytes) else part.size if isinstance(part, Trailer) else part.nbytes
+    if isinstance(part, bytes):
+        return len(part)
+    return part.size if isinstance(part, Trailer) else part.nbytes
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class File:
 
 Unit = Sequence[File]
 """Files that are written side by side, block by block, because they share their sources."""
+
+
+def unit_size(unit: Unit) -> int:
+    return sum(file.size for file in unit)
 
 
 def json_file(name: str, value: object) -> File:
@@ -61,8 +67,8 @@ class Plan:
     units: Sequence[Unit]
     replaces: Sequence[str] = ()
     """Regular expressions for the files of an old output of this format that has no receipt. Forcing deletes these
-    and files named like the plan's, and no others. A group `iteration` must have one value in the whole folder,
-    and a group `weights` marks the files without which the folder is no checkpoint."""
+    and files named like the plan's, and no others. A group `iteration` must have one value in the whole folder, and a
+    group `weights` must match in at least one name."""
     other_inputs: Sequence[Path] = ()
     """Input folders besides the source's, such as an origin."""
     details: Mapping[str, object] = field(default_factory=dict)

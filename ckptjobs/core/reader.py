@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from ckptjobs.core import storage
 from ckptjobs.core.dtypes import Array
 from ckptjobs.core.errors import Corrupt
 from ckptjobs.core.sources import RESTORE, Record, SourceFile
@@ -56,6 +57,8 @@ class Reader:
         self._lock = threading.Lock()
         self._stripes = [threading.Lock() for _ in range(61)]
         self._descriptors: dict[SourceFile, int] = {}
+        self._failed: list[int] = []
+        """Descriptors that gave an error. Another thread may be reading one, so they are closed at the end."""
         self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         self._partial: dict[Record, _Progress] = {}
         self._checked: set[Record] = set()
@@ -71,6 +74,8 @@ class Reader:
         finally:
             while self._descriptors:
                 os.close(self._descriptors.popitem()[1])
+            while self._failed:
+                os.close(self._failed.pop())
 
     def once(self, key: object) -> threading.Lock:
         """A lock for setting up `key` in one thread alone. Other keys seldom share it."""
@@ -132,21 +137,37 @@ class Reader:
             return progress.end, min(stop - progress.end, BLOCK)
 
     def _fill(self, file: SourceFile, position: int, out: memoryview) -> None:
-        descriptor, kept = self._descriptors.get(file), True
-        if descriptor is None:
-            descriptor = os.open(file.path, os.O_RDONLY)
-            with self._lock:
-                if kept := file not in self._descriptors and len(self._descriptors) < self._most_open:
-                    self._descriptors[file] = descriptor
+        try:
+            storage.retried(lambda: self._fill_once(file, position, out))
+        except OSError as error:
+            error.filename = os.fspath(file.path)
+            raise
+
+    def _fill_once(self, file: SourceFile, position: int, out: memoryview) -> None:
+        descriptor, kept = self._open(file)
         try:
             while len(out):
                 count = os.preadv(descriptor, [out], position)
                 if not count:
                     raise file.damaged(f"it is cut short: it ends before byte {position + len(out)}")
                 out, position = out[count:], position + count
-        except OSError as error:
-            error.filename = os.fspath(file.path)
+        except OSError:
+            with self._lock:  # a stale handle stays stale, so the next try opens the file anew
+                if self._descriptors.get(file) == descriptor:
+                    self._failed.append(self._descriptors.pop(file))
             raise
         finally:
             if not kept:
                 os.close(descriptor)
+
+    def _open(self, file: SourceFile) -> tuple[int, bool]:
+        """A descriptor, and whether it is kept for later reads. If not, the caller closes it."""
+        descriptor = self._descriptors.get(file)
+        if descriptor is not None:
+            return descriptor, True
+        descriptor = os.open(file.path, os.O_RDONLY)
+        with self._lock:
+            kept = file not in self._descriptors and len(self._descriptors) + len(self._failed) < self._most_open
+            if kept:
+                self._descriptors[file] = descriptor
+        return descriptor, kept

@@ -21,13 +21,13 @@ def handled(number: int, handler: Callable[[int, FrameType | None], None]) -> It
         signal.signal(number, before)
 
 
-def shrug(number: int, frame: FrameType | None) -> None:
+def do_nothing(number: int, frame: FrameType | None) -> None:
     """Unlike SIG_IGN, this is not inherited by children, and it interrupts a system call."""
 
 
 def stop(number: int, frame: FrameType | None) -> None:
     """Unwind the stack as Ctrl-C does. Both Slurm and a task signal the worker, so a repeat must not unwind again."""
-    signal.signal(number, shrug)
+    signal.signal(number, do_nothing)
     raise Stopped(number)
 
 
@@ -47,7 +47,7 @@ def waking_the_main_thread() -> Iterator[None]:
                 signal.pthread_kill(main, _NUDGE)
 
     thread = threading.Thread(target=relay, daemon=True)
-    with reading, writing, handled(_NUDGE, shrug):
+    with reading, writing, handled(_NUDGE, do_nothing):
         thread.start()
         before = signal.set_wakeup_fd(writing.fileno())
         try:

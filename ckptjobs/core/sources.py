@@ -4,16 +4,18 @@ import json
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ckptjobs.core import limits
+from ckptjobs.core import limits, storage
 from ckptjobs.core.errors import Refusal, in_units, some
 
 RESTORE = "Wait for the save to finish, copy the file again, or choose another iteration."
+_CHECKS_AT_ONCE = 8
 
 _watched: ContextVar[list["SourceFile"] | None] = ContextVar("watched", default=None)
 
@@ -24,10 +26,9 @@ class SourceFile:
     __slots__ = ("inode", "mtime", "path", "size")
 
     def __init__(self, path: Path) -> None:
-        try:
-            status = path.stat()
-        except (FileNotFoundError, NotADirectoryError):
-            raise Refusal(path, "this file is missing", RESTORE) from None
+        status = storage.fresh_status(path)
+        if status is None:
+            raise Refusal(path, "this file is missing", RESTORE)
         if not stat.S_ISREG(status.st_mode):
             raise Refusal(path, "this is not a regular file", RESTORE)
         self.path, self.size, self.mtime, self.inode = path, status.st_size, status.st_mtime_ns, status.st_ino
@@ -35,11 +36,8 @@ class SourceFile:
             watched.append(self)
 
     def changed(self) -> bool:
-        try:
-            now = self.path.stat()
-        except (FileNotFoundError, NotADirectoryError):
-            return True
-        return (now.st_size, now.st_mtime_ns, now.st_ino) != (self.size, self.mtime, self.inode)
+        now = storage.fresh_status(self.path)
+        return now is None or (now.st_size, now.st_mtime_ns, now.st_ino) != (self.size, self.mtime, self.inode)
 
     def damaged(self, cause: str) -> Refusal:
         return Refusal(self.path, cause, RESTORE)
@@ -50,7 +48,7 @@ class SourceFile:
 
     def whole(self, limit: int) -> bytes:
         self.require_within(self.size, limit, "the file")
-        return self.path.read_bytes()
+        return storage.read_bytes(self.path)
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +64,7 @@ class Record:
 
 @contextmanager
 def watching() -> Iterator[list[SourceFile]]:
-    """Collect each `SourceFile` that this thread makes."""
+    """Collect each `SourceFile` that this thread makes, or a thread of its `pool`."""
     files: list[SourceFile] = []
     token = _watched.set(files)
     try:
@@ -75,8 +73,17 @@ def watching() -> Iterator[list[SourceFile]]:
         _watched.reset(token)
 
 
+def pool(threads: int) -> ThreadPoolExecutor:
+    """Threads whose files count among the inputs that the calling thread is `watching`."""
+    return ThreadPoolExecutor(threads, initializer=_watched.set, initargs=(_watched.get(),))
+
+
 def require_unchanged(files: Iterable[SourceFile]) -> None:
-    if changed := [file.path for file in files if file.changed()]:
+    distinct = {(file.path, file.size, file.mtime, file.inode): file for file in files}.values()
+    with pool(_CHECKS_AT_ONCE) as threads:
+        answers = list(threads.map(SourceFile.changed, distinct))
+    changed = [file.path for file, has_changed in zip(distinct, answers, strict=True) if has_changed]
+    if changed:
         others = f", as did {some(path.name for path in changed[1:])}" if changed[1:] else ""
         raise Refusal(
             changed[0],

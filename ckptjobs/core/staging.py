@@ -5,34 +5,40 @@
     KEY/new/     finished files; KEY names the source, the options and the plan
     KEY/done/    a note for each finished unit, with its checksums
     KEY/partial/ files being written, under names that no other process uses
-    old/         the output being replaced, between the two renames
+    old/         the output, moved aside for a last check; never deleted under this name
+    replaced/    the same once it has passed, until the new output is in place
+    trash-ID/    the same while it is being deleted
 """
 
 import json
 import os
-import shutil
+import stat
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
+from ckptjobs.core import storage
 from ckptjobs.core.claim import Claim
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.plan import File, Unit
+from ckptjobs.core.replace import Entries
+
+_CLAIMS, _OLD, _REPLACED = "claims", "old", "replaced"
+_SOLE = "sole"
+
+Deletable = Callable[[Path], Entries]
+"""Gives all that the old output holds, in the folder where it now lies, or refuses if any of it must stay."""
 
 
 def work_folder(output: Path) -> Path:
     return output.with_name(f".{output.name}.ckptjobs")
 
 
-def flush_folder(folder: str | Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _token() -> str:
+    return uuid.uuid4().hex[:8]
 
 
 class Staging:
@@ -40,51 +46,103 @@ class Staging:
         self._output, self._work, self._claim, self._role = output, work_folder(output), claim, role
         self._home = self._work / key
         self.new = self._home / "new"
-        self._partial = self._home / "partial" / role / uuid.uuid4().hex[:8]
+        self._partial = self._home / "partial" / role / _token()
 
     def tidy(self, keep_units: bool) -> None:
-        """Undo what a kill between the two renames left, and clear away the work of other plans and dead jobs."""
+        """Undo what a kill in the middle of publishing left, and clear away the work of other plans and dead jobs."""
         _put_back(self._output)
-        with suppress(FileNotFoundError):
-            (self._work / "old").rename(self._work / f"trash-{uuid.uuid4().hex[:8]}")  # `old` is never a mere part
-        for entry in self._work.iterdir():
-            if entry.name not in ("claims", "old") and not (keep_units and entry == self._home):
-                shutil.rmtree(entry, ignore_errors=True)
-        shutil.rmtree(self._home / "partial" / ("" if self._role == "sole" else self._role), ignore_errors=True)
+        left = storage.names(self._work)
+        with suppress(FileNotFoundError):  # another task of the same array was quicker
+            if _OLD in left:
+                self._rescue(self._work / _OLD)
+            if _REPLACED in left:
+                self._to_trash(_REPLACED)
+        for name in storage.names(self._work):
+            if name not in (_CLAIMS, _OLD, _REPLACED) and not (keep_units and name == self._home.name):
+                with suppress(OSError):  # it may be another user's, and is in nobody's way
+                    storage.remove_tree(self._work / name)
+        partials = self._home / "partial"
+        with suppress(OSError):
+            storage.remove_tree(partials if self._role == _SOLE else partials / self._role)
+
+    def has_finished_units(self) -> bool:
+        return bool(storage.names(self._home / "done"))
 
     def _note(self, unit: Unit) -> Path:
         return self._home / "done" / xxh3_64_hexdigest(os.fsencode(unit[0].name))
 
     def checksums(self, unit: Unit) -> list[str] | None:
         """Those of a unit that is finished, by this process or an earlier one."""
-        with suppress(FileNotFoundError, ValueError):
-            noted: list[str] = json.loads(self._note(unit).read_bytes())
-            if len(noted) == len(unit) and all((self.new / file.name).stat().st_size == file.size for file in unit):
-                return noted
-        return None
+        try:
+            noted: list[str] = json.loads(storage.read_bytes(self._note(unit)))
+        except (FileNotFoundError, ValueError):
+            return None
+        for file in unit:
+            found = storage.status(self.new / file.name)
+            if found is None or found.st_size != file.size:
+                return None
+        return noted if len(noted) == len(unit) else None
 
     def partial(self, file: File) -> Path:
         self._claim.require_held()
         path = self._partial / file.name
-        path.parent.mkdir(parents=True, exist_ok=True)
+        storage.make_folder(path.parent)
         return path
 
     def finish(self, unit: Unit, checksums: Sequence[str]) -> None:
         self._claim.require_held()
         for file in unit:
-            (self.new / file.name).parent.mkdir(parents=True, exist_ok=True)
-            (self._partial / file.name).rename(self.new / file.name)
-        self._note(unit).parent.mkdir(exist_ok=True)
+            storage.make_folder((self.new / file.name).parent)
+            storage.rename(self._partial / file.name, self.new / file.name)
+        storage.make_folder(self._note(unit).parent)
         self._note(unit).write_text(json.dumps(checksums))  # a note that is cut short counts as none
 
-    def publish(self) -> None:
-        for folder, _, _ in os.walk(self.new):
-            flush_folder(folder)
+    def publish(self, deletable: Deletable) -> None:
+        """Put the new output in the old one's place. If this raises midway, `tidy` puts the old one back."""
+        inner = [name for name, entry in storage.entries_under(self.new).items() if stat.S_ISDIR(entry.st_mode)]
+        for name in ("", *inner):
+            storage.flush_folder(self.new / name)
+        replacing = storage.fresh_status(self._output) is not None
+        if replacing:
+            entries = self._move_aside(deletable)
+            storage.rename(self._work / _OLD, self._work / _REPLACED)
         self._claim.require_held()
-        if self._output.exists():
-            self._output.rename(self._work / "old")
-        self.new.rename(self._output)
-        flush_folder(self._output.parent)
+        storage.rename(self.new, self._output)
+        storage.flush_folder(self._output.parent)
+        if replacing:
+            self._delete(_REPLACED, entries)
+
+    def delete_output(self, deletable: Deletable) -> None:
+        self._delete(_OLD, self._move_aside(deletable))
+
+    def _move_aside(self, deletable: Deletable) -> Entries:
+        """Check the output once its name no longer leads to it, so that no file can slip in after the check."""
+        self._claim.require_held()
+        storage.rename(self._output, self._work / _OLD)
+        return deletable(self._work / _OLD)
+
+    def _to_trash(self, name: str) -> Path:
+        """A folder that may be put back must be whole, so it is renamed before its first file goes."""
+        trash = self._work / f"trash-{_token()}"
+        storage.rename(self._work / name, trash)
+        return trash
+
+    def _delete(self, name: str, entries: Entries) -> None:
+        """Delete these entries and no others: a process whose working folder is in there can still make files."""
+        trash = self._to_trash(name)
+        for inner, entry in reversed(list(entries.items())):
+            if stat.S_ISDIR(entry.st_mode):
+                storage.remove_if_empty(trash / inner)
+            else:
+                storage.remove_file(trash / inner)
+        # NFS keeps a deleted file under such a name for as long as it is open.
+        if any(not Path(file).name.startswith(".nfs") for file in storage.files_under(trash)):
+            self._rescue(trash)
+
+    def _rescue(self, folder: Path) -> None:
+        place = self._output.with_name(f"{self._output.name}.kept-{_token()}")
+        storage.rename(folder, place)
+        log.warning("%s: what may be yours of the old output is now in %s", self._output, place)
 
 
 @contextmanager
@@ -94,43 +152,53 @@ def staged(output: Path, key: str, share: tuple[int, int] | None = None) -> Iter
     Finished units outlive a signal, a kill and a machine's failure, but not a refusal.
     """
     work = work_folder(output)
-    team = f"{key}-{share[1]}-" if share else None
-    role = f"{team}{share[0]}" if share else "sole"
-    made = [parent for parent in work.parents if not parent.exists()]
-    claim = Claim(
-        work / "claims", output, role=role, shares_with=lambda r: bool(team and r.startswith(team)) and r != role
-    )
+    team = f"{key}-{share[1]}-" if share else ""
+    role = f"{team}{share[0]}" if share else _SOLE
+
+    def is_teammate(other: str) -> bool:
+        return bool(team) and other.startswith(team) and other != role
+
+    made = [parent for parent in work.parents if not storage.exists(parent)]
     try:
-        with claim:
+        with Claim(work / _CLAIMS, output, role=role, shares_with=is_teammate) as claim:
             staging = Staging(output, key, role, claim)
             staging.tidy(keep_units=True)
-            keep = True
+            may_resume = True
             try:
                 yield staging
-                keep = bool(share)
+                may_resume = False
             except Refusal:
-                keep = bool(share)
+                may_resume = False
                 raise
             finally:
                 with suppress(OSError, Refusal):
                     claim.require_held()
-                    staging.tidy(keep_units=bool(share) or (keep and any(staging.new.parent.glob("done/*"))))
+                    staging.tidy(keep_units=bool(share) or (may_resume and staging.has_finished_units()))
     finally:
-        for folder in (work / "claims", work, *made):
-            with suppress(OSError):  # each goes only if it is empty
-                folder.rmdir()
+        for folder in (work / _CLAIMS, work, *made):
+            with suppress(OSError):
+                storage.remove_if_empty(folder)
 
 
-def _put_back(output: Path) -> None:
-    if not output.exists():
-        with suppress(FileNotFoundError):
-            (work_folder(output) / "old").rename(output)
-            log.warning("%s: put back the old output, which a stopped job had moved aside", output)
+def _stranded(output: Path) -> Path | None:
+    """The old output, if it was moved aside and nothing but an empty folder has taken its place."""
+    work = work_folder(output)
+    aside = [name for name in storage.names(work) if name in (_OLD, _REPLACED)]
+    if aside and not storage.names(output):
+        return work / aside[0]
+    return None
+
+
+def _put_back(output: Path) -> bool:
+    stranded = _stranded(output)
+    if stranded:
+        storage.rename(stranded, output)
+    return stranded is not None
 
 
 def heal(output: Path) -> None:
     """Put back an old output that a killed job had moved aside, and leave all else for the next job."""
-    work = work_folder(output)
-    if (work / "old").exists() and not output.exists():
-        with Claim(work / "claims", output):
-            _put_back(output)
+    if _stranded(output):
+        with Claim(work_folder(output) / _CLAIMS, output):
+            if _put_back(output):
+                log.warning("%s: put back the old output, which a stopped job had moved aside", output)

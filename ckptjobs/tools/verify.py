@@ -12,8 +12,8 @@ from ckptjobs.core import engine, options, receipt
 from ckptjobs.core.errors import Corrupt, Difference, Refusal, log, some
 from ckptjobs.core.progress import progress
 from ckptjobs.core.reader import BLOCK, Reader
-from ckptjobs.core.replace import files_under
 from ckptjobs.core.sources import named_by
+from ckptjobs.core.storage import files_under
 from ckptjobs.core.values import blocks, cast, same_bits
 from ckptjobs.tools import opening
 from ckptjobs.trainers.huggingface import folder as hf

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
+from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.receipt import Iteration, Source
 
@@ -105,6 +106,12 @@ class Save:
                 continue
             facts.append((name, status.st_size, status.st_mtime_ns))
         return xxh3_64_hexdigest(ascii(facts).encode())
+
+    @cached_property
+    def saved_at(self) -> float | None:
+        """When the trainer wrote it, by the files that make its fingerprint."""
+        found = (storage.status(self.folder / name) for name in self._witnesses)
+        return max((file.st_mtime for file in found if file), default=None)
 
     def source(self) -> Source:
         """For the receipt. Ask before reading the checkpoint, so that a later save shows as a change."""

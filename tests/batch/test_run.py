@@ -14,7 +14,7 @@ from tests.batch.project import FAULTS, RECORD_AFTER, Project, until
 from tests.helpers import assert_refused, assert_same_tensors, hf_weights, save_dcp, snapshot
 
 
-def test_run_converts_each_item_newest_first_and_a_second_run_does_nothing(project):
+def test_run_converts_each_item_once_and_a_second_run_does_nothing(project):
     project.save(100, 200)
     project.write(after=RECORD_AFTER)
     assert project.states() == {100: "pending", 200: "pending"}
@@ -29,7 +29,7 @@ def test_run_converts_each_item_newest_first_and_a_second_run_does_nothing(proje
     assert str(project.output(200)) in project.ok("logs", "dense").out
     assert project.ok("status").out.splitlines()[-1] == "2 done"
     assert "nothing to convert" in project.ok("run").out
-    assert project.after_calls() == [str(project.output(200)), str(project.output(100))]
+    assert project.after_calls() == [str(project.output(100)), str(project.output(200))]
 
 
 def test_a_refusal_stops_no_other_item_and_is_tried_again_only_when_something_changes(project):

@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptjobs.core import engine
+from ckptjobs.core import engine, storage
 from tests.helpers import cli, process_context
 
 WRITES = {"write", "fsync", "create", "os.mkdir", "os.rename"}
@@ -39,9 +39,20 @@ def _tamper(kind, path):
             file.write(bytes(byte ^ 0x55 for byte in path.read_bytes()))
 
 
+def _strike(fault, name, path, first):
+    if fault.kind == "full" and (first or name != "os.rename"):  # a disk stays full, though a rename needs no room
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path or None)
+    if fault.kind == "unreadable" or (fault.kind == "hiccup" and first):
+        raise OSError(errno.EIO, os.strerror(errno.EIO), path or None)
+    if first and fault.kind in ("SIGKILL", "SIGTERM", "SIGINT", "SIGSTOP"):
+        os.kill(os.getpid(), getattr(signal, fault.kind))
+    if first and fault.victim:
+        _tamper(fault.kind, fault.victim)
+
+
 def _child(words, root, fault, report, start):
     events, lock, counted = [], threading.RLock(), 0
-    counts = {"full": WRITES, "unreadable": READS}.get(fault.kind)
+    counts = {"full": WRITES, "unreadable": READS, "hiccup": {"preadv"}}.get(fault.kind)
 
     def event(name, path=""):
         nonlocal counted
@@ -50,17 +61,10 @@ def _child(words, root, fault, report, start):
             if (counts and name not in counts) or (fault.after and fault.after not in events):
                 return
             counted += 1
-            # A disk stays full, though a rename needs no room.
-            if fault.kind == "full" and (counted == fault.at or (counted > fault.at and name != "os.rename")):
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path or None)
-            if counted != fault.at:
-                return
-            if fault.kind == "unreadable":
-                raise OSError(errno.EIO, os.strerror(errno.EIO), path or None)
-            if fault.kind in ("SIGKILL", "SIGTERM", "SIGINT"):
-                os.kill(os.getpid(), getattr(signal, fault.kind))
-            elif fault.victim:
-                _tamper(fault.kind, fault.victim)
+            if counted == fault.at:
+                report.send("fired")
+            if 0 < fault.at <= counted:
+                _strike(fault, name, path, first=counted == fault.at)
 
     def audit(name, args):
         if name in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"):
@@ -75,6 +79,7 @@ def _child(words, root, fault, report, start):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     engine.BLOCK = 4096  # tiny files, and yet many blocks
+    storage.PAUSES = (0, 0)
     sys.addaudithook(audit)
     if start:
         start.wait(60)
@@ -95,16 +100,37 @@ class Run:
         self._process = context.Process(target=_child, args=(words, root, fault or Fault(), theirs, start))
         self._process.start()
         theirs.close()
-        self.result, self.events, self.seconds = None, [], 0
+        self.result, self.events, self.seconds, self.fired = None, [], 0, False
+
+    def _receive(self):
+        assert self._pipe.poll(300), "the job hangs"
+        return self._pipe.recv()
 
     def wait(self, kill_after=None):
+        self._receive()
+        if kill_after is not None:
+            time.sleep(kill_after)
+            self._process.kill()
+        return self._finish()
+
+    def wait_until_stopped(self):
+        assert (self._receive(), self._receive()) == ("ready", "fired")
+        state = Path(f"/proc/{self._process.pid}/stat")
+        while state.read_text().rpartition(")")[2].split()[0] != "T":
+            time.sleep(0.01)
+        return self
+
+    def resume(self):
+        os.kill(self._process.pid, signal.SIGCONT)
+        self._finish()
+
+    def _finish(self):
         try:
-            self._pipe.recv()
-            if kill_after is not None:
-                time.sleep(kill_after)
-                self._process.kill()
-            assert self._pipe.poll(300), "the job hangs"
-            self.result, self.events, self.seconds = self._pipe.recv()
+            message = self._receive()
+            if message == "fired":
+                self.fired = True
+                message = self._receive()
+            self.result, self.events, self.seconds = message
         except EOFError:
             pass
         finally:

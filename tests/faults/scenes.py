@@ -1,50 +1,110 @@
-"""For each job that writes: two inputs of different weights, and the command line that converts either."""
+"""For each job that writes: two inputs of different weights, the command line that converts either, and a judge.
+
+The judge holds an output to the model that was saved. No input and no right answer comes from ckptjobs.
+"""
 
 import shutil
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+import torch.distributed.checkpoint as dcp
+
 from tests.faults.injection import Run
-from tests.helpers import assert_same_tensors, hf_weights, ok, randomized, save_dcp, snapshot, tiny_model, words
+from tests.helpers import assert_same_tensors, hf_weights, ok, save_dcp, snapshot, tiny_model, words
+from tests.megatron.writer import EMBEDDING, OUTPUT, save_megatron
 from tests.qkv import saving as megatron_llm
+from tests.qkv.comparing import assert_same_trees
 from tests.sat import saving as sat
 
 
-def _llama(root, seed):
-    model = randomized(tiny_model(intermediate_size=40, head_dim=6), seed)
-    model.save_pretrained(root / f"hf{seed}")
-    return model, root / f"hf{seed}"
+def _llama(seed):
+    return tiny_model(seed=seed, intermediate_size=40, head_dim=6)
 
 
-def _dcp(root, seed):
-    return save_dcp({"model": _llama(root, seed)[0].state_dict()}, root / f"in{seed}", thread_count=2)
+def _hf(folder, seed):
+    _llama(seed).save_pretrained(folder)
 
 
-def _megatron(root, seed):
-    ok("hf-to-megatron", input_dir=_llama(root, seed)[1], output_dir=root / f"in{seed}", format="legacy", target_tp=2)
-    return root / f"in{seed}"
+def _dcp(folder, seed):
+    save_dcp({"model": _llama(seed).state_dict()}, folder, thread_count=2)
 
 
-def _sat(root, seed):
-    sat.save_sat(root / f"in{seed}", tp=2, iteration=seed)
-    return root / f"in{seed}"
+def _megatron(folder, seed):
+    save_megatron(_llama(seed), folder, format="legacy", tp=2)
 
 
-def _megatron_llm(root, seed):
-    megatron_llm.save_megatron_llm(root / f"in{seed}", iteration=seed)
-    return root / f"in{seed}"
+def _sat(folder, seed):
+    sat.save_sat(folder, tp=2, iteration=seed, model=sat.Model(seed=seed))
 
 
-# job -> (makes an input, the flag that names it, further flags)
+def _megatron_llm(folder, seed):
+    megatron_llm.save_megatron_llm(folder, iteration=seed, model=megatron_llm.Model(seed=seed))
+
+
+def _load_dcp(folder):
+    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, dcp.TensorStorageMetadata)}
+    loaded = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in tensors.items()}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(loaded, checkpoint_id=folder, no_dist=True)
+    return loaded
+
+
+def _megatron_weights(run):
+    """By rank and name, in either format, without the rows that pad the vocabulary."""
+    ranks = {path.parent.name: torch.load(path, weights_only=False)["model"] for path in run.glob("*/mp_rank_*/*.pt")}
+    for index in run.glob("*/.metadata"):
+        ranks["all"] = _load_dcp(index.parent)
+    vocabulary = _llama(0).config.vocab_size
+    return {
+        (rank, name): tensor[:vocabulary] if name in (EMBEDDING, OUTPUT) else tensor
+        for rank, held in ranks.items()
+        for name, tensor in held.items()
+        if "_extra_state" not in name
+    }
+
+
+def _judge_hf(out, seed):
+    assert_same_tensors(hf_weights(out), _llama(seed).state_dict())
+
+
+def _judge_dcp(out, seed):
+    assert_same_tensors(_load_dcp(out), _llama(seed).state_dict())
+
+
+def _judge_broadcast(out, seed):
+    assert_same_tensors(_load_dcp(out), {f"model.{name}": t for name, t in _llama(seed).state_dict().items()})
+
+
+def _judge_megatron(**layout):
+    def judge(out, seed):
+        want = save_megatron(_llama(seed), out.parent.parent / f"want{seed}", **layout)
+        assert_same_tensors(_megatron_weights(out), _megatron_weights(want))
+
+    return judge
+
+
+def _judge_sat(out, seed):
+    assert_same_trees(sat.load_ranks(out), sat.Model(seed=seed).ranks(4))
+
+
+def _judge_megatron_llm(out, seed):
+    want = megatron_llm.rank_trees(megatron_llm.Model(seed=seed), tp=2, pairs=True, iteration=seed)
+    assert_same_trees(megatron_llm.load_trees(out), want)
+
+
+# job -> (makes an input, the flag that names it, further flags, judges an output)
 JOBS = {
-    "fsdp-to-hf": (_dcp, "input_dir", {"origin_hf_dir": "hf1", "max_shard_size": "12kB"}),
-    "megatron-to-hf": (_megatron, "load", {"hf_checkpoint": "hf1", "max_shard_size": "12kB"}),
-    "hf-to-megatron": (lambda root, seed: _llama(root, seed)[1], "input_dir", {"format": "legacy", "target_pp": 3}),
-    "hf-to-dcp": (lambda root, seed: _llama(root, seed)[1], "input_dir", {}),
-    "megatron-reshard": (_megatron, "input_dir", {"format": "torch_dist"}),
-    "sat-reshard": (_sat, "input_folder", {"target_tp": 4}),
-    "permute-qkv": (_megatron_llm, "input_dir", {}),
-    "broadcast-load": (_dcp, "input_dir", {"origin_hf_dir": "hf1"}),
+    "fsdp-to-hf": (_dcp, "input_dir", {"origin_hf_dir": "origin", "max_shard_size": "12kB"}, _judge_hf),
+    "megatron-to-hf": (_megatron, "load", {"hf_checkpoint": "origin", "max_shard_size": "12kB"}, _judge_hf),
+    "hf-to-megatron": (_hf, "input_dir", {"format": "legacy", "target_pp": 3}, _judge_megatron(format="legacy", pp=3)),
+    "hf-to-dcp": (_hf, "input_dir", {}, _judge_dcp),
+    "megatron-reshard": (_megatron, "input_dir", {"format": "torch_dist"}, _judge_megatron(format="torch_dist")),
+    "sat-reshard": (_sat, "input_folder", {"target_tp": 4}, _judge_sat),
+    "permute-qkv": (_megatron_llm, "input_dir", {}, _judge_megatron_llm),
+    "broadcast-load": (_dcp, "input_dir", {"origin_hf_dir": "origin"}, _judge_broadcast),
 }
 # The receipt holds file times, and torch puts a random id in the index of a DCP that it saves.
 _VARYING = {"broadcast-load": ("ckptjobs.json", ".metadata")}
@@ -58,31 +118,38 @@ class Scene:
     root: Path
 
     def __post_init__(self):
-        make, _, _ = JOBS[self.job]
-        self.inputs = {"old": make(self.root, 1), "new": make(self.root, 2)}
+        make, _, _, judge = JOBS[self.job]
+        _hf(self.root / "origin", seed=0)
         self.out = self.root / "outputs" / "out"
-        self.right = {}
-        for which in self.inputs:
+        self.inputs, self.right = {}, {}
+        for which, seed in {"old": 1, "new": 2}.items():
+            self.inputs[which] = self.root / f"in{seed}"
+            make(self.inputs[which], seed)
             self.clean = self.run(which)
             assert self.clean.result.status == 0, self.clean.result.err
+            judge(self.out, seed)
             self.right[which] = self._contents()
             if which == "old":
                 shutil.copytree(self.out, self.root / "old output")
         assert self.right["old"] != self.right["new"]
-        if self.job.endswith("to-hf"):
-            assert_same_tensors(hf_weights(self.out), hf_weights(self.root / "hf2"))
         shutil.copytree(self.inputs["new"], self.root / "new input")
         self._input = snapshot(self.inputs["new"])
 
     def words(self, which="new", force=True):
-        _, input_flag, flags = JOBS[self.job]
-        flags = {key: self.root / value if value == "hf1" else value for key, value in flags.items()}
+        _, input_flag, flags, _ = JOBS[self.job]
+        flags = {key: self.root / value if value == "origin" else value for key, value in flags.items()}
         flags["output_folder" if self.job == "sat-reshard" else "output_dir"] = self.out
         flags["overwrite_ok" if self.job == "permute-qkv" else "force"] = force
         return words(self.job, **{input_flag: self.inputs[which]}, **flags)
 
     def run(self, which="new", fault=None, kill_after=None, force=True):
         return Run(self.words(which, force), self.root, fault).wait(kill_after)
+
+    def suffer(self, fault):
+        """Convert the new input under the fault, which must fire. Gives the result, or None after a kill."""
+        run = self.run(fault=fault)
+        assert run.fired, fault
+        return run.result
 
     def reset(self, with_old=True):
         shutil.rmtree(self.out.parent, ignore_errors=True)

@@ -57,13 +57,13 @@ def test_a_kill_at_a_random_moment_loses_nothing(scene, rounds):
 def test_a_kill_at_each_step_of_replacing_keeps_one_whole_output(scene, rounds):
     events = scene.clean.events
     aside = events.index(("os.rename", str(scene.out))) + 1
-    steps = range(aside, min(aside + 9, len(events)) + 1) if FAULTS else (aside, aside + 1, aside + 2)
+    steps = [number for number, (name, _) in enumerate(events[aside - 1 :], 1) if FAULTS or name == "os.rename"]
     seen = set()
     for step in steps:
         scene.reset()
-        scene.run(fault=Fault("SIGKILL", step - aside + 1, after=("os.rename", str(scene.out))))
+        assert scene.suffer(Fault("SIGKILL", step, after=("os.rename", str(scene.out)))) is None
         seen.add(state := scene.state())
-        if state == "absent":  # between the two renames: even a run that may not replace it puts the old one back
+        if state == "absent":  # between the renames: even a run that may not replace it puts the old one back
             assert scene.run(force=False).result.status == 2
             assert scene.state() == "old"
         scene.assert_the_next_run_finishes()
@@ -76,11 +76,22 @@ def test_a_kill_at_each_step_of_replacing_keeps_one_whole_output(scene, rounds):
 def test_a_failing_disk_is_reported_and_loses_nothing(scene, rounds, kind, names, message):
     for rng in rounds():
         scene.reset()
-        result = scene.run(fault=Fault(kind, some_event(scene, rng, names))).result
+        result = scene.suffer(Fault(kind, some_event(scene, rng, names)))
         if result.status:
             assert result.status == 1 and message in result.err, result
-        assert scene.state() in (("old", "new") if result.status else ("new",))
+        state = scene.state()
+        assert state == "new" or result.status
+        if state == "absent":  # the disk failed between the renames, and the old output waits to be put back
+            assert scene.run(force=False).result.status == 2
+            assert scene.state() == "old"
         scene.assert_the_next_run_finishes()
+
+
+def test_a_read_that_fails_once_is_tried_again(scene, rounds):
+    for rng in rounds():
+        scene.reset()
+        result = scene.suffer(Fault("hiccup", some_event(scene, rng, {"preadv"})))
+        assert (result.status, scene.state()) == (0, "new"), result
 
 
 @pytest.mark.parametrize("kind", ["delete", "truncate", "rewrite"])
@@ -97,15 +108,28 @@ def test_a_source_that_changes_during_the_copy_is_refused(scene, rounds, kind):
     )
     for rng in rounds():
         scene.reset()
+        victim = rng.choice(victims)
         at = rng.randint(min(last_open, reads[-1] - 5), reads[-1] - 5)
-        result = scene.run(fault=Fault(kind, at, victim := rng.choice(victims))).result
+        result = scene.suffer(Fault(kind, at, victim))
         scene.restore_input()
         assert result.status == 2 and victim.name in result.err, result
         assert scene.state() == "old"
         scene.assert_the_next_run_finishes()
 
 
-def test_two_jobs_aimed_at_one_output_do_not_mix(scene, rounds):
+def test_a_second_job_aimed_at_one_output_is_refused(scene):
+    scene.reset()
+    first_write = [name for name, _ in scene.clean.events].index("write") + 1
+    first = Run(scene.words("new"), scene.root, Fault("SIGSTOP", first_write)).wait_until_stopped()
+    try:
+        second = scene.run("old").result
+    finally:
+        first.resume()
+    assert second.status == 2 and "another job" in second.err, second
+    assert (first.result.status, scene.state()) == (0, "new")
+
+
+def test_two_jobs_that_start_together_do_not_mix(scene, rounds):
     for rng in rounds():
         scene.reset(with_old=rng.random() < 0.5)
         start = process_context().Barrier(2)
@@ -120,7 +144,7 @@ def test_two_jobs_aimed_at_one_output_do_not_mix(scene, rounds):
 def test_a_signal_stops_the_job_and_says_how_to_go_on(scene, name):
     scene.reset()
     first_read = [kind for kind, _ in scene.clean.events].index("preadv") + 1
-    result = scene.run(fault=Fault(name, first_read)).result
+    result = scene.suffer(Fault(name, first_read))
     assert result.status == 128 + getattr(signal, name) and "same command again" in result.err, result
     assert scene.state() == "old"
     scene.assert_the_next_run_finishes()
@@ -134,7 +158,7 @@ def sharded(tmp_path_factory):
 def killed_halfway(scene):
     scene.reset()
     renames = [number for number, (name, _) in enumerate(scene.clean.events, 1) if name == "os.rename"]
-    assert scene.run(fault=Fault("SIGKILL", renames[3])).result is None
+    assert scene.suffer(Fault("SIGKILL", renames[3])) is None
     return {path.name: path.stat().st_ino for path in scene.out.parent.glob(".out.ckptjobs/*/new/*")}
 
 

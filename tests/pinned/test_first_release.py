@@ -89,6 +89,19 @@ def test_every_output_passes_verify(project):
             ok("verify", item["output"])
 
 
+def test_keep_deletes_an_old_output_unless_it_was_edited(project):
+    MANIFEST.write_text(MANIFEST.read_text().replace("last: 1, every: 200", "last: 1"))
+    config = HOME / "out/fsdp/0000200/config.json"
+    written = config.read_text()
+    config.write_text(written.replace("silu", "gelu"))
+    assert "config.json" in cli("run", MANIFEST).err
+    assert "gelu" in config.read_text()
+
+    config.write_text(written)
+    ok("run", MANIFEST)
+    assert not config.parent.exists()
+
+
 @pytest.mark.parametrize("run", [run for run in DONE if run != "broadcast"])
 def test_a_receipts_options_make_the_same_tensors_again(project, run):
     old = receipt_of(DONE[run])

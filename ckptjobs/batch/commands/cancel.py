@@ -30,5 +30,5 @@ def main(options: Options) -> int:
             if not note or note.ending == "failed":
                 note = Note("interrupted", f"job {record.jobs[-1]} was cancelled", (note or record).failures)
             ledger.put(record.closed(note))
-    print(f"cancelled {len(jobs)} job{'s' * (len(jobs) != 1)}")
+    print("cancelled 1 job" if len(jobs) == 1 else f"cancelled {len(jobs)} jobs")
     return exits.DONE

@@ -1,14 +1,14 @@
 """Print the log of an item's latest attempt."""
 
-import os
 import shutil
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from ckptjobs.batch import manifest, report, survey
 from ckptjobs.batch.commands.shared import OnRun
 from ckptjobs.batch.ledger import Ledger
-from ckptjobs.core import exits
+from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import IterationOption, Positional
 
@@ -21,7 +21,8 @@ class Options(OnRun):
 def main(options: Options) -> int:
     ledger = Ledger(manifest.load(options.manifest))
     rows = survey.take(ledger).of(options.run, options.iteration)
-    logs = [(row.item, path) for row in rows for path in report.logs_of(ledger, row.record) if os.path.exists(path)]
+    named = ((row.item, Path(path)) for row in rows for path in report.logs_of(ledger, row.record))
+    logs = [(item, path) for item, path in named if storage.exists(path)]
     if not logs:
         fix = "A log appears when a job starts, if its node can write to `state_dir`."
         raise Refusal(str(rows[-1].item), f"this item is {rows[-1].state}, and has no log", fix)

@@ -1,4 +1,4 @@
-"""Convert a manifest's pending and stale items on this machine, one after another, newest iteration first."""
+"""Convert a manifest's pending and stale items on this machine, one after another."""
 
 from contextlib import ExitStack
 
@@ -29,10 +29,13 @@ def main(options: Options) -> int:
                 break
             from ckptjobs.batch import local
 
-            tried.add(last := due.item.key)
+            last = due.item.key
+            tried.add(last)
             log.info("%s: converting to %s", due.item, due.item.output)
             waiting.enter_context(local.converting(ledger, due))
     if not tried:
         print("nothing to convert")
     report.complain(seen)
-    return exits.FAILED if "failed" in seen.troubles else exits.REFUSED if "refused" in seen.troubles else exits.DONE
+    if "failed" in seen.troubles:
+        return exits.FAILED
+    return exits.REFUSED if "refused" in seen.troubles else exits.DONE

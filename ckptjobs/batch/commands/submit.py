@@ -1,16 +1,15 @@
-"""Send a manifest's pending and stale items to Slurm, newest iteration first, and delete what `keep` lets go."""
+"""Send a manifest's pending and stale items to Slurm, and delete what `keep` lets go."""
 
 import os
 import time
 from collections.abc import Collection
-from pathlib import Path
 
 from ckptjobs.batch import keep, manifest, report, slurm, survey
 from ckptjobs.batch.commands.shared import Starting
 from ckptjobs.batch.ledger import Ledger
 from ckptjobs.batch.manifest import Manifest
 from ckptjobs.batch.survey import Row, Survey
-from ckptjobs.core import exits
+from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import in_units, log
 
 
@@ -22,8 +21,7 @@ class Options(Starting):
 
 
 def _size(row: Row) -> str:
-    files = (Path(parent, name) for parent, _, names in os.walk(row.save.folder) for name in names) if row.save else ()
-    return in_units(sum(file.stat().st_size for file in files if file.exists()))
+    return in_units(storage.size_under(row.save.folder) if row.save else 0)
 
 
 def _show(seen: Survey, due: list[Row]) -> None:
@@ -32,8 +30,9 @@ def _show(seen: Survey, due: list[Row]) -> None:
     here = os.getcwd()
     lines = [[row.item, row.state, _size(row), report.shortened(row.item.output, here)] for row in due]
     print(report.table([["item", "state", "source size", "output"], *lines]) if due else "nothing to submit")
-    for row in keep.surplus(seen):
-        print(f"{row.item}: `keep` would delete {row.item.output}")
+    for row in seen.rows:
+        if row.surplus:
+            print(f"{row.item}: `keep` would delete {row.item.output}")
     for script in submission.scripts(seen.ledger.manifest, due):
         print(f"\n{script}")
 
@@ -89,11 +88,12 @@ def main(options: Options) -> int:
     with Ledger.locked(loaded) as ledger:
         seen = survey.take(ledger, options.only)
         keep.prune(seen)
-        status = _send(seen, due := seen.due(options.retry))
+        due = seen.due(options.retry)
+        status = _send(seen, due)
     if not due:
         print("nothing to submit")
     if options.wait:
         return max(status, _wait(loaded, options.only))
-    if troubles := sorted(seen.troubles) if not due else None:
-        log.warning("some items are %s: see `ckptjobs status`", " or ".join(troubles))
+    if seen.troubles and not due:
+        log.warning("some items are %s: see `ckptjobs status`", " or ".join(sorted(seen.troubles)))
     return status

@@ -27,7 +27,7 @@ def test_two_submits_at_once_send_each_item_once_and_a_new_iteration_follows(pro
 
     assert [submit.returncode for submit in both] == [0, 0]
     assert said.count("submitted as job") == project.conversions() == 3
-    assert [item["job_id"][-2:] for item in project.items()] == ["_2", "_1", "_0"]
+    assert project.after_calls()[-1] == str(project.output(300))
     project.assert_converted(100, 200, 300)
     assert "nothing to submit" in project.ok("submit").out
     assert not queue()
