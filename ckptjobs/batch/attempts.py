@@ -5,7 +5,7 @@ import uuid
 
 from ckptjobs.batch.ledger import Record
 from ckptjobs.batch.manifest import Manifest
-from ckptjobs.batch.survey import Row
+from ckptjobs.batch.rows import Row
 from ckptjobs.core.errors import Refusal
 
 

@@ -137,10 +137,13 @@ def admitted(run: Run, iterations: Iterable[Iteration]) -> list[Iteration]:
 def require_own_outputs(items: Collection[Item]) -> None:
     owners: dict[str, Item] = {}
     for item in items:
-        if (other := owners.setdefault(os.path.normpath(item.output), item)) is not item:
+        other = owners.setdefault(os.path.normpath(item.output), item)
+        if other is not item:
             cause = f"the items {other} (line {other.run.line}) and {item} have one output, {item.output}"
             raise item.run.refuse(cause, "Put {run}, {iteration} and {target_tp} into `output` until they differ.")
     for folder, item in {os.path.dirname(output): item for output, item in owners.items()}.items():
-        if outer := next(filter(None, (owners.get(str(path)) for path in (folder, *Path(folder).parents))), None):
+        above = [str(path) for path in (folder, *Path(folder).parents)]
+        outer = next((owners[path] for path in above if path in owners), None)
+        if outer:
             cause = f"the output of {item} lies inside that of {outer} (line {outer.run.line}), {outer.output}"
             raise item.run.refuse(cause, "Give them separate folders.")

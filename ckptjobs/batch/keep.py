@@ -9,7 +9,8 @@ from pathlib import Path
 from ckptjobs.batch import items, provenance
 from ckptjobs.batch.ledger import Ledger
 from ckptjobs.batch.manifest import Manifest
-from ckptjobs.batch.survey import Row, Survey
+from ckptjobs.batch.rows import Row
+from ckptjobs.batch.survey import Survey
 from ckptjobs.core import receipt, staging, storage
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.replace import Audit, Entries

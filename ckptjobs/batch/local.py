@@ -13,7 +13,7 @@ from submitit import LocalExecutor
 
 from ckptjobs.batch import attempts, container
 from ckptjobs.batch.ledger import Ledger, Note, note_path
-from ckptjobs.batch.survey import Row
+from ckptjobs.batch.rows import Row
 from ckptjobs.batch.task import Task, outside_any_job, sharing_claim
 from ckptjobs.core import signals
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ckptjobs.batch.ledger import Ledger, Record
-from ckptjobs.batch.survey import BAD, Survey
+from ckptjobs.batch.rows import BAD
+from ckptjobs.batch.survey import Survey
 from ckptjobs.core.errors import log
 
 _COLUMNS = {"run": "run", "iteration": "iteration", "target_tp": "tp", "state": "state", "job_id": "job"}

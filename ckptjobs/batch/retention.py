@@ -1,10 +1,12 @@
-"""Which iterations of one run `keep` lets go. Nothing here looks at a file."""
+"""Which iterations of one run `keep` lets go. keep.py deletes them."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
+from ckptjobs.batch.rows import Row, Verdict
 from ckptjobs.batch.settings import Keep
+from ckptjobs.core import receipt, storage
 
 _CLEARLY_LATER = 1.0  # seconds; some file systems keep no finer times
 
@@ -42,7 +44,7 @@ def _behind(ranking: Iterable[int], holders: Collection[int], places: int) -> se
     return found
 
 
-def displaced(keep: Keep, steps: Sequence[Step], holders: Collection[int]) -> set[int]:
+def _without_a_place(keep: Keep, steps: Sequence[Step], holders: Collection[int]) -> set[int]:
     """The iterations that have no place in `keep` if the `holders` have outputs. `steps` are in ascending order.
 
     Abandoned iterations rank below all others. But a copy of a run in another order looks like a rollback too, so one
@@ -55,3 +57,53 @@ def displaced(keep: Keep, steps: Sequence[Step], holders: Collection[int]) -> se
     kept_by_number = with_source - _behind(highest_first, holders, keep.last)
     found = _behind(live_first, holders, keep.last) - kept_by_number
     return {iteration for iteration in found if not (keep.every and iteration % keep.every == 0)}
+
+
+def applied(rows: Sequence[Row], keep: Keep) -> list[Row]:
+    """One run's rows, with the outputs marked that `keep` lets go, and no conversion due that it would delete."""
+    series: dict[int | None, dict[int, Row]] = {}
+    for row in rows:
+        if isinstance(row.item.iteration, int):
+            series.setdefault(row.item.variant.target_tp, {})[row.item.iteration] = row
+    judged = {}
+    for by_iteration in series.values():
+        steps = [_step(iteration, row) for iteration, row in by_iteration.items()]
+        done = {at for at, row in by_iteration.items() if row.state == "done" and _has_own_output(row)}
+        coming = {at for at, row in by_iteration.items() if row.state in ("queued", "running") or row.due(retry=False)}
+        for iteration in _without_a_place(keep, steps, done | coming):
+            row = by_iteration[iteration]
+            judged[row.item.key] = _soon_displaced(row)
+        for iteration in _without_a_place(keep, steps, done):
+            row = by_iteration[iteration]
+            judged[row.item.key] = _displaced(row)
+    return [judged.get(row.item.key, row) for row in rows]
+
+
+def _step(iteration: int, row: Row) -> Step:
+    saved_by = row.save.saved_at if row.save else None
+    if saved_by is None and row.published:
+        written = storage.status(row.item.output / receipt.NAME)
+        saved_by = written.st_mtime if written else None
+    return Step(iteration, saved_by, has_source=row.save is not None and row.save.finished)
+
+
+def _has_own_output(row: Row) -> bool:
+    return row.published is not None and row.published.own
+
+
+def _awaits_conversion(row: Row) -> bool:
+    return row.state == "stale" or (row.verdict.start == "now" and not row.published)
+
+
+def _soon_displaced(row: Row) -> Row:
+    if not _awaits_conversion(row):
+        return row
+    return replace(row, verdict=Verdict("waiting", "later iterations will fill `keep`, unless one of them fails"))
+
+
+def _displaced(row: Row) -> Row:
+    if row.state in ("done", "stale") and _has_own_output(row):
+        return replace(row, verdict=Verdict(row.state, row.verdict.reason), surplus=True)
+    if _awaits_conversion(row):
+        return replace(row, verdict=Verdict("pruned", "later iterations fill `keep`"))
+    return row

@@ -21,8 +21,8 @@ from submitit.slurm.slurm import _make_sbatch_string  # submitit has no public w
 from ckptjobs.batch import attempts, container, slurm
 from ckptjobs.batch.ledger import Ledger, Record
 from ckptjobs.batch.manifest import Manifest, digest
+from ckptjobs.batch.rows import Row
 from ckptjobs.batch.settings import Slurm
-from ckptjobs.batch.survey import Row
 from ckptjobs.batch.task import Task, outside_any_job
 from ckptjobs.core import exits
 from ckptjobs.core.errors import log
@@ -170,30 +170,39 @@ def recover(ledger: Ledger) -> None:
     _release(ledger, records, [job for record in records for job in record.jobs if job in held])
 
 
+def _start(ledger: Ledger, group: Group, largest: int) -> None:
+    ahead = [record.jobs[-1] for record in ledger.records.values() if record.open and record.lane == group.lane]
+    records = _send(ledger, group, ahead, largest)
+    ledger.put(*records)
+    _release(ledger, records, slurm.arrays_of(job for record in records if record.held for job in record.jobs))
+    for row, record in zip(group.rows, records, strict=True):
+        print(f"{row.item}: submitted as job {record.jobs[-1]}")
+
+
+def _report_rejection(group: Group, reason: str) -> int:
+    passing = any(words in reason.lower() for words in _PASSING)
+    fix = "The next submit tries again." if passing else "Mend the manifest's `slurm` settings."
+    log.error("%s", group.rows[0].item.run.refuse(reason, fix))
+    return exits.FAILED if passing else exits.REFUSED
+
+
 def send(ledger: Ledger, rows: Sequence[Row]) -> int:
-    """Submit the rows in their order, and give an exit status. A lane that Slurm rejects does not stop the others."""
+    """Submit the rows, and give an exit status. Slurm settings that are rejected do not stop the others."""
     attempts.require_plain_state(ledger.manifest, ("%", "\\", "\n"))
     if box := rows[0].item.run.container:
         container.require_image(box)
-    largest, status, rejected = slurm.largest_array(), exits.DONE, dict[str, str]()
+    largest, status = slurm.largest_array(), exits.DONE
+    rejected: dict[str, str] = {}
     for group in _groups_in_order(ledger, rows, largest):
-        ahead = [record.jobs[-1] for record in ledger.records.values() if record.open and record.lane == group.lane]
         if group.lane not in rejected:
             try:
-                records = _send(ledger, group, ahead, largest)
+                _start(ledger, group, largest)
             except (FailedJobError, FailedSubmissionError) as error:
-                said = rejected[group.lane] = " ".join(str(error).replace("sbatch: error:", "").split())
-                passing = any(words in said.lower() for words in _PASSING)
-                status = max(status, exits.FAILED if passing else exits.REFUSED)
-                fix = "The next submit tries again." if passing else "Mend the manifest's `slurm` settings."
-                log.error("%s", group.rows[0].item.run.refuse(f"sbatch did not take the job: {said}", fix))
+                said = " ".join(str(error).replace("sbatch: error:", "").split())
+                rejected[group.lane] = f"sbatch did not take the job: {said}"
+                status = max(status, _report_rejection(group, rejected[group.lane]))
                 recover(ledger)
-            else:
-                ledger.put(*records)
-                _release(ledger, records, slurm.arrays_of(job for new in records if new.held for job in new.jobs))
-                for row, record in zip(group.rows, records, strict=True):
-                    print(f"{row.item}: submitted as job {record.jobs[-1]}")
-                continue
-        reason = f"sbatch did not take the job: {rejected[group.lane]}"
-        ledger.put(*(replace(attempts.begin(row, "", ""), ending="interrupted", reason=reason) for row in group.rows))
+        if group.lane in rejected:
+            for row in group.rows:
+                ledger.put(replace(attempts.begin(row, "", ""), ending="interrupted", reason=rejected[group.lane]))
     return status

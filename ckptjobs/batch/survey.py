@@ -1,58 +1,19 @@
 """The state of every item, from the sources, the receipts, the ledger and Slurm. Nothing is changed here."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
-from ckptjobs.batch import items, provenance, retention, slurm
+from ckptjobs.batch import endings, items, provenance, retention
 from ckptjobs.batch.items import Item, Key
-from ckptjobs.batch.ledger import Ledger, Note, Record, note_path
+from ckptjobs.batch.ledger import Ledger, Record
 from ckptjobs.batch.manifest import Run
 from ckptjobs.batch.provenance import Published
-from ckptjobs.batch.settings import Keep
-from ckptjobs.core import claim, exits, receipt, storage
+from ckptjobs.batch.rows import BAD, Row, State, Verdict
+from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.trainers.runs import Save, order
-
-State = Literal["waiting", "pending", "queued", "running", "done", "failed", "refused", "missed", "stale", "pruned"]
-BAD = ("failed", "refused", "missed")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    state: State
-    reason: str = ""
-    start: Literal["now", "on --retry", "never"] = "never"
-
-
-@dataclass(frozen=True)
-class Row:
-    item: Item
-    save: Save | None
-    record: Record
-    published: Published | None
-    verdict: Verdict
-    skipped: bool
-    surplus: bool = False
-    """It has an output that `keep` lets go."""
-
-    @property
-    def state(self) -> State:
-        return self.verdict.state
-
-    @property
-    def alarming(self) -> bool:
-        return self.state in BAD and not self.skipped
-
-    @property
-    def given_up(self) -> bool:
-        """No job will come for it."""
-        return self.state == "pruned" or (self.state == "missed" and self.skipped)
-
-    def due(self, retry: bool) -> bool:
-        return self.verdict.start != "never" if retry else self.verdict.start == "now" and not self.skipped
 
 
 @dataclass
@@ -92,7 +53,7 @@ def _position(row: Row) -> int:
 
 def take(ledger: Ledger, only: str | None = None) -> Survey:
     """Jobs are asked about before files are read, so a job that ends meanwhile is never taken for lost."""
-    live = _settle(ledger)
+    live = endings.settle(ledger)
     remembered: dict[tuple[str, int | None], set[Iteration]] = {}
     for run_name, iteration, target_tp in ledger.records:
         remembered.setdefault((run_name, target_tp), set()).add(iteration)
@@ -110,7 +71,7 @@ def take(ledger: Ledger, only: str | None = None) -> Survey:
         elif not rows:
             survey.empty[run.name] = Verdict("waiting", f"no iteration to convert yet in {root}")
         else:
-            survey.rows += _under_keep(rows, run.keep) if run.keep else rows
+            survey.rows += retention.applied(rows, run.keep) if run.keep else rows
     items.require_own_outputs([row.item for row in survey.rows])
     if only is not None:
         ledger.manifest.require_run(only)
@@ -131,59 +92,10 @@ def _is_absent(path: Path) -> bool:
         return False
 
 
-def _settle(ledger: Ledger) -> dict[Key, Verdict]:
-    """Close the attempts that are over, and give the state of the others."""
-    unsettled = [record for record in ledger.records.values() if record.open]
-    local = claim.live_roles(ledger.live) if any(not record.lane for record in unsettled) else set()
-    try:
-        queue, silence = slurm.queue(ledger.manifest) if any(record.lane for record in unsettled) else {}, ""
-    except slurm.SlurmError as error:
-        queue, silence = {}, f"as last known, because {error}"
-    live, lost = {}, []
-    for record in unsettled:
-        jobs = [queue[job] for job in record.jobs if record.lane and job in queue and queue[job].alive]
-        if running := [job for job in jobs if not job.waiting]:
-            live[record.key] = Verdict("running", f"on {', '.join(sorted({job.detail for job in running}))}")
-        elif jobs:
-            live[record.key] = Verdict("queued", "" if jobs[0].detail == "None" else f"Slurm: {jobs[0].detail}")
-        elif not record.lane and record.attempt in local:
-            live[record.key] = Verdict("running", "under `ckptjobs run`")
-        else:
-            note = Note.read(note_path(ledger.logs(record.batch), record.attempt))
-            if record.lane and silence and (not note or note.ending in ("failed", "after-failed")):
-                live[record.key] = Verdict("queued", silence)
-            elif note and not (note.ending == "failed" and record.lane):
-                ledger.put(record.closed(note))
-            else:
-                lost.append((record, note))
-    if forgotten := [record.jobs[-1] for record, _ in lost if record.lane and record.jobs[-1] not in queue]:
-        queue |= slurm.history(ledger.manifest, forgotten)
-    for record, note in lost:
-        job = queue.get(record.jobs[-1]) if record.lane else None
-        ledger.put(record.closed(_last_word(record, note, job)))
-    return live
-
-
-def _last_word(record: Record, note: Note | None, job: slurm.Job | None) -> Note:
-    """How an attempt ended whose job left no note, or one from before it was requeued."""
-    if job and job.state in ("CANCELLED", "PREEMPTED"):
-        return Note("interrupted", f"job {record.jobs[-1]} was {job.state.lower()}", (note or record).failures)
-    if job and job.state == "COMPLETED":  # a network file system may show us the note late
-        return Note("done")
-    how = f"as {job.state}" if job and not job.alive else "without a word"
-    return note or Note("failed", f"the job ended {how}; see its log", record.failures + 1)
-
-
-def _rows(
-    run: Run,
-    saves: Mapping[Iteration, Save],
-    remembered: Mapping[tuple[str, int | None], set[Iteration]],
-    ledger: Ledger,
-    live: Mapping[Key, Verdict],
-    room: int,
-) -> Iterator[Row]:
-    wanted = items.selected(run, saves)
-    newest = max((order(at) for at, save in saves.items() if save.finished), default=-2)
+def _items(
+    run: Run, wanted: set[Iteration], remembered: Mapping[tuple[str, int | None], set[Iteration]], room: int
+) -> list[Item]:
+    """The wanted items, and those that the ledger or a folder on disk tells of. Oldest first."""
     found: list[Item] = []
     for variant in run.variants:
         past = remembered.get((run.name, variant.target_tp), set())
@@ -196,10 +108,25 @@ def _rows(
         if len(found) + len(iterations) > room:
             raise run.refuse(f"the manifest has more than the limit of {items.MOST_ITEMS} items", "Split it.")
         found += [Item(run, variant, iteration) for iteration in iterations]
-    for item in sorted(found, key=lambda item: order(item.iteration)):
-        save, record = saves.get(item.iteration), ledger.records.get(item.key) or Record(*item.key)
-        is_wanted, published = item.iteration in wanted, None
+    return sorted(found, key=lambda item: order(item.iteration))
+
+
+def _rows(
+    run: Run,
+    saves: Mapping[Iteration, Save],
+    remembered: Mapping[tuple[str, int | None], set[Iteration]],
+    ledger: Ledger,
+    live: Mapping[Key, Verdict],
+    room: int,
+) -> Iterator[Row]:
+    wanted = items.selected(run, saves)
+    newest = max((order(at) for at, save in saves.items() if save.finished), default=-2)
+    for item in _items(run, wanted, remembered, room):
+        save = saves.get(item.iteration)
+        record = ledger.records.get(item.key) or Record(*item.key)
+        is_wanted = item.iteration in wanted
         known = is_wanted or item.key in ledger.records
+        published = None
         try:
             published = provenance.read(item)
             if not (known or (published and published.own and published.run == run.name)):
@@ -251,53 +178,3 @@ def _unfinished(item: Item, record: Record, otherwise: str) -> Verdict:
     if record.ending == "failed" and record.failures <= item.run.slurm.retries:
         return Verdict("failed", f"{record.reason} (it will be tried again)", "now")
     return Verdict("refused" if record.ending == "refused" else "failed", record.reason, "on --retry")
-
-
-def _under_keep(rows: Sequence[Row], keep: Keep) -> list[Row]:
-    """One run's rows, with the outputs marked that `keep` lets go, and no conversion due that it would delete."""
-    series: dict[int | None, dict[int, Row]] = {}
-    for row in rows:
-        if isinstance(row.item.iteration, int):
-            series.setdefault(row.item.variant.target_tp, {})[row.item.iteration] = row
-    judged = {}
-    for by_iteration in series.values():
-        steps = [_step(iteration, row) for iteration, row in by_iteration.items()]
-        done = {at for at, row in by_iteration.items() if row.state == "done" and _has_own_output(row)}
-        coming = {at for at, row in by_iteration.items() if row.state in ("queued", "running") or row.due(retry=False)}
-        for iteration in retention.displaced(keep, steps, done | coming):
-            row = by_iteration[iteration]
-            judged[row.item.key] = _soon_displaced(row)
-        for iteration in retention.displaced(keep, steps, done):
-            row = by_iteration[iteration]
-            judged[row.item.key] = _displaced(row)
-    return [judged.get(row.item.key, row) for row in rows]
-
-
-def _step(iteration: int, row: Row) -> retention.Step:
-    saved_by = row.save.saved_at if row.save else None
-    if saved_by is None and row.published:
-        written = storage.status(row.item.output / receipt.NAME)
-        saved_by = written.st_mtime if written else None
-    return retention.Step(iteration, saved_by, has_source=row.save is not None and row.save.finished)
-
-
-def _has_own_output(row: Row) -> bool:
-    return row.published is not None and row.published.own
-
-
-def _awaits_conversion(row: Row) -> bool:
-    return row.state == "stale" or (row.verdict.start == "now" and not row.published)
-
-
-def _soon_displaced(row: Row) -> Row:
-    if not _awaits_conversion(row):
-        return row
-    return replace(row, verdict=Verdict("waiting", "later iterations will fill `keep`, unless one of them fails"))
-
-
-def _displaced(row: Row) -> Row:
-    if row.state in ("done", "stale") and _has_own_output(row):
-        return replace(row, verdict=Verdict(row.state, row.verdict.reason), surplus=True)
-    if _awaits_conversion(row):
-        return replace(row, verdict=Verdict("pruned", "later iterations fill `keep`"))
-    return row

@@ -27,9 +27,10 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
         nonlocal done, reported
         with lock:
             done += count
+            now = time.monotonic()
             if bar is not None:
                 bar.update(count)
-            elif (now := time.monotonic()) - reported >= _SECONDS_A_LINE:
+            elif now - reported >= _SECONDS_A_LINE:
                 reported = now
                 log.info("%s: %s of %s, %s/s", label, in_units(done), in_units(total), in_units(done / (now - began)))
 

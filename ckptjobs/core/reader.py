@@ -123,14 +123,19 @@ class Reader:
     def settle(self) -> None:
         """Check the records that were read in part, such as a padded vocabulary, where the rest is cheap to read."""
         with self._lock:
-            cheap = [r for r, seen in self._partial.items() if r.size - seen.read <= max(seen.read, _CHEAP_REMAINDER)]
+            cheap = [
+                record
+                for record, progress in self._partial.items()
+                if record.size - progress.read <= max(progress.read, _CHEAP_REMAINDER)
+            ]
         for record in cheap:
             while gap := self._first_gap(record):
                 self.read_into(record, gap[0], memoryview(bytearray(gap[1])))
 
     def _first_gap(self, record: Record) -> tuple[int, int] | None:
         with self._lock:
-            if record in self._checked or (progress := self._partial.get(record)) is None:
+            progress = self._partial.get(record)
+            if progress is None or record in self._checked:
                 self._partial.pop(record, None)
                 return None
             stop = min((start for start in progress.pieces if start > progress.end), default=record.size)

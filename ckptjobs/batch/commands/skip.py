@@ -6,6 +6,7 @@ from typing import Annotated
 from ckptjobs.batch import manifest, survey
 from ckptjobs.batch.commands.shared import OnRun
 from ckptjobs.batch.ledger import Ledger
+from ckptjobs.batch.rows import BAD
 from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import IterationOption, Positional
@@ -19,7 +20,8 @@ class Options(OnRun):
 def main(options: Options) -> int:
     with Ledger.locked(manifest.load(options.manifest)) as ledger:
         rows = survey.take(ledger).of(options.run, options.iteration)
-        if not (bad := [row for row in rows if row.state in survey.BAD]):
+        bad = [row for row in rows if row.state in BAD]
+        if not bad:
             fix = "Only a failed, refused or missed item can be skipped."
             raise Refusal(str(rows[0].item), f"this item is {rows[0].state}", fix)
         for row in bad:

@@ -8,7 +8,8 @@ from ckptjobs.batch import keep, manifest, report, slurm, survey
 from ckptjobs.batch.commands.shared import Starting
 from ckptjobs.batch.ledger import Ledger
 from ckptjobs.batch.manifest import Manifest
-from ckptjobs.batch.survey import Row, Survey
+from ckptjobs.batch.rows import Row
+from ckptjobs.batch.survey import Survey
 from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import in_units, log
 
