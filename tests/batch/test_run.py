@@ -271,6 +271,14 @@ def test_a_ledger_that_we_cannot_read_is_refused_and_left_alone(project, text, m
     assert ledger.read_text() == text
 
 
+@pytest.mark.parametrize("command", ["run", "submit", "status"])
+def test_a_state_dir_that_is_a_dangling_link_is_refused(project, command):
+    project.save(100)
+    project.write()
+    (project.home / "state").symlink_to("unmounted/state")
+    assert_refused(project(command), "unmounted/state", "does not exist")
+
+
 def test_submit_never_falls_back_to_this_machine(project, monkeypatch):
     project.save(100)
     project.write(top={"slurm": {"partition": "gpu", "gpus": 2, "time": "4:00:00", "extra": {"qos": "low; x"}}})

@@ -7,16 +7,13 @@ import shutil
 import stat
 import subprocess
 import sys
-import threading
-import time
 import zlib
 
 import pytest
 import xxhash
 
 import ckptjobs
-from ckptjobs.core import claim, engine, receipt
-from ckptjobs.core.errors import Busy
+from ckptjobs.core import engine, receipt
 from tests.fsdp.trainers import saved_pair
 from tests.helpers import assert_refused, assert_same_tensors, bits, cli, hf_weights, save_dcp, snapshot, words
 
@@ -177,23 +174,3 @@ def test_a_plain_copy_imports_neither_torch_nor_transformers(job, tmp_path):
         assert subprocess.run([sys.executable, "-c", code, *line], capture_output=True, text=True).stdout.endswith(
             "0 set()\n"
         )
-
-
-def test_a_claim_from_another_host_holds_while_it_is_touched_and_then_expires(tmp_path, monkeypatch):
-    monkeypatch.setattr(claim, "EXPIRY", 3.0)
-    (theirs := tmp_path / "sole+elsewhere+1+1+0").touch()
-    stop = threading.Event()
-
-    def beat():
-        while not stop.wait(0.05):
-            os.utime(theirs)
-
-    threading.Thread(target=beat).start()
-    try:
-        with pytest.raises(Busy), claim.Claim(tmp_path, tmp_path):
-            pass
-    finally:
-        stop.set()
-    time.sleep(0.2)
-    with claim.Claim(tmp_path, tmp_path):
-        assert not theirs.exists()

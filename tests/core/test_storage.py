@@ -1,0 +1,69 @@
+"""What a shared file system does to claims and to sources. tests/faults fails every call of whole commands."""
+
+import os
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from ckptjobs.core import claim, sources, storage
+from ckptjobs.core.errors import Busy, Refusal
+
+
+@contextmanager
+def beating(path, skew):
+    """A live claim of a host whose clock is `skew` seconds ahead."""
+    stop = threading.Event()
+
+    def beat():
+        while not stop.wait(0.02):
+            os.utime(path, (time.time() + skew,) * 2)
+
+    path.touch()
+    os.utime(path, (time.time() + skew,) * 2)
+    thread = threading.Thread(target=beat)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+@pytest.mark.parametrize("skew", [-86_400, 0, 86_400])
+def test_a_claim_from_another_host_holds_while_it_is_touched_whatever_its_clock(tmp_path, monkeypatch, skew):
+    theirs = tmp_path / "sole+elsewhere+1+1+0"
+    with beating(theirs, skew):
+        assert claim.live_roles(tmp_path) == {"sole"}
+        with pytest.raises(Busy), claim.Claim(tmp_path, tmp_path):
+            pass
+
+    monkeypatch.setattr(claim, "EXPIRY", 0.1)
+    with claim.Claim(tmp_path, tmp_path):
+        assert not theirs.exists()
+
+
+def test_a_source_is_asked_about_by_opening_it_since_stat_may_be_cached(tmp_path, monkeypatch):
+    (path := tmp_path / "shard").write_text("one save")
+    file, cached = sources.SourceFile(path), path.stat()
+    path.write_text("another save")
+    with monkeypatch.context() as patch, pytest.raises(Refusal, match="changed"):
+        patch.setattr(os, "stat", lambda *args, **flags: cached)
+        sources.require_unchanged([file])
+
+
+def test_files_that_a_pools_threads_open_are_watched(tmp_path):
+    (path := tmp_path / "shard").touch()
+    with sources.watching() as files, sources.pool(2) as threads:
+        threads.submit(sources.SourceFile, path).result()
+    assert [file.path for file in files] == [path]
+
+
+@pytest.mark.parametrize("name", ["a/b", "link/new/..", "link/../new/deep", "dangling", "dangling/below", "a/file/x"])
+def test_a_real_path_is_the_one_that_pathlib_gives(tmp_path, name):
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "a/file").touch()
+    (tmp_path / "link").symlink_to("a/b")
+    (tmp_path / "dangling").symlink_to("link/later")
+    assert storage.real(tmp_path / name) == (tmp_path / name).resolve()
