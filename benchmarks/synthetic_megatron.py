@@ -48,5 +48,5 @@ def write(hf_config: Mapping[str, Any], root: Path, *, sparse: bool, tp: int = 1
     _save((file for unit in written.units for file in unit), root / "in", sparse)
     origin = hf.weight_shards(model.to_hf(tensors, "the benchmark")[0], 5 * 10**9)
     _save([*origin, json_file(hf.CONFIG, hf_config)], root / "origin", sparse=True)
-    stored = dcp.Checkpoint(root / "in" / "release")
+    stored = dcp.Contents(root / "in" / "release")
     return sum(len(stored.boxes(name)) for name in stored)

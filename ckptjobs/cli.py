@@ -4,16 +4,14 @@ import argparse
 import difflib
 import gc
 import os
-import resource
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn, get_origin
 
 from ckptjobs import jobs
-from ckptjobs.core import VERSION, exits
+from ckptjobs.core import VERSION, exits, storage
 from ckptjobs.core.errors import Refusal, log
 
 if TYPE_CHECKING:
@@ -42,8 +40,16 @@ COMMANDS = {
 
 
 def _overview() -> str:
-    lines = ["usage: ckptjobs COMMAND [options]    (COMMAND --help lists them; --version)"]
-    for title, group in (("jobs", jobs.JOBS), ("manifests", _MANIFEST), ("tools", _TOOLS)):
+    lines = [
+        "usage: ckptjobs convert IN OUT [--origin-hf-dir ORIGIN] [--to hf|megatron|dcp] [options]",
+        "       ckptjobs COMMAND [options]    (COMMAND --help lists them; --version)",
+    ]
+    groups = {
+        "start here": {"convert": jobs.JOBS["convert"], **_TOOLS},
+        "manifests, for converting each new save on Slurm or here": _MANIFEST,
+        "jobs of one kind": {name: summary for name, summary in jobs.JOBS.items() if name != "convert"},
+    }
+    for title, group in groups.items():
         lines += ["", f"{title}:", *(f"  {name:18}{summary}" for name, summary in group.items())]
     return "\n".join([*lines, "", "exit status: 0 done, 1 a difference or a machine's failure, 2 refused"])
 
@@ -53,31 +59,69 @@ class _Parser(argparse.ArgumentParser):
         raise Refusal(self.prog.split()[-1], message, f"See `{self.prog} --help`.")
 
 
+def _placeholder(kind: "type[Options]", field: str) -> str:
+    """What stands for the field's value in the help: DIR for --input-dir."""
+    return kind.name_of(field).rpartition("_")[2].upper() if kind.flags_of(field) else field.upper()
+
+
+def _usage(command: str, kind: "type[Options]") -> str:
+    words = [f"ckptjobs {command}"]
+    for field, info in kind.model_fields.items():
+        if not kind.flags_of(field):
+            words.append(field.upper() if info.is_required() else f"[{field.upper()}]")
+    for field in filter(kind.flags_of, kind.sections()["required"]):
+        words.append(f"{kind.flags_of(field)[0]} {_placeholder(kind, field)}")
+    usage = " ".join([*words, "[options]"])
+    return f"{usage}\n       ckptjobs {command} IN OUT [options]" if kind.short_form else usage
+
+
+def _parser(command: str, about: str | None, kind: "type[Options]") -> _Parser:
+    parser = _Parser(
+        f"ckptjobs {command}",
+        usage=_usage(command, kind),
+        description=about,
+        epilog=f"example:\n  ckptjobs {command} {kind.example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+        add_help=False,
+    )
+    for title, fields in kind.sections().items():
+        group = parser.add_argument_group(title)
+        for field in fields:
+            info = kind.model_fields[field]
+            settings: dict[str, Any] = {"help": kind.meaning(field).replace("%", "%%")}
+            if info.annotation is bool:
+                settings["action"] = "store_true"
+            else:
+                settings["action"] = "append" if get_origin(info.annotation) is tuple else "store"
+                settings["metavar"] = _placeholder(kind, field)
+            if kind.flags_of(field):
+                group.add_argument(*kind.flags_of(field), dest=field, **settings)
+            else:
+                group.add_argument(field, nargs=None if info.is_required() else "?", **settings)
+    group.add_argument("-h", "--help", action="help", help="Show this.")
+    return parser
+
+
 def _parse(command: str, about: str | None, kind: "type[Options]", words: Sequence[str]) -> "Options":
     from ckptjobs.core.options import flag
 
-    parser = _Parser(f"ckptjobs {command}", description=about, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name in kind.in_order():
-        field = kind.model_fields[name]
-        settings: dict[str, Any] = {"help": kind.meaning(name).replace("%", "%%")}
-        if field.annotation is bool:
-            settings["action"] = "store_true"
-        elif get_origin(field.annotation) is tuple:
-            settings["action"] = "append"
-        if flags := kind.flags_of(name):
-            parser.add_argument(*flags, dest=name, **settings)
-        else:
-            parser.add_argument(name, metavar=name.upper(), nargs=None if field.is_required() else "?", **settings)
-    known, rest = parser.parse_known_args(words)
+    known, rest = _parser(command, about, kind).parse_known_args(words)
+    values, see_help = vars(known), f"See `ckptjobs {command} --help`."
+    unfilled = [field for field in kind.short_form if field not in values]
+    while rest and not rest[0].startswith("-"):
+        if not unfilled:
+            raise Refusal(rest[0], "unexpected argument", f"Put quotes around a value that has spaces. {see_help}")
+        values[unfilled.pop(0)] = rest.pop(0)
     extra = kind.from_other_flags(rest) if rest else {}
     if extra is None:
         word = rest[0].partition("=")[0]
         nearest = difflib.get_close_matches(word, list(map(flag, kind.spellings())), 1)
-        fix = f"Did you mean {nearest[0]}?" if nearest else f"See `ckptjobs {command} --help`."
-        raise Refusal(word, f"{command} has no such option", fix)
-    if twice := extra.keys() & vars(known).keys():
+        raise Refusal(word, f"{command} has no such option", f"Did you mean {nearest[0]}?" if nearest else see_help)
+    if twice := extra.keys() & values.keys():
         raise Refusal(flag(min(twice)), f"{rest[0]} was given beside it", "Give all such flags in one way.")
-    return kind.of(vars(known) | extra)
+    return kind.of(values | extra)
 
 
 def _dispatch(words: Sequence[str]) -> int:
@@ -117,9 +161,7 @@ def main(words: Sequence[str]) -> int:
 
 
 def program() -> NoReturn:
-    with suppress(ValueError, OSError):  # a checkpoint has a file for each rank, and reopening them is slow
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    storage.raise_open_file_limit()
     gc.set_threshold(100_000)  # imports and plans make many objects and few cycles
     status = main(sys.argv[1:])
     gc.freeze()  # Python need not search them on its way out

@@ -26,7 +26,8 @@ def page():
         module = import_module(home)
         own = [
             name
-            for name in module.Options.in_order()
+            for names in module.Options.sections().values()
+            for name in names
             if not (issubclass(module.Options, JobOptions) and name in JobOptions.model_fields)
         ]
         sections += [f"## {command}", " ".join(module.__doc__.split("\n\n")[0].split()), table(module.Options, own)]

@@ -3,7 +3,7 @@ version: 1
 state_dir: ../demo-run/state
 runs:
   tiny:
-    job: fsdp-to-hf
+    job: convert
     input: ../demo-run/checkpoints
     iterations: all
     output: ../demo-run/hf/{iteration}

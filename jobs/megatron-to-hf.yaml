@@ -8,4 +8,4 @@ runs:
     input: runs/dense
     iterations: {every: 2000}
     output: hf/{run}/{iteration:07d}
-    options: {hf_checkpoint: base/dense}
+    options: {origin_hf_dir: base/dense}

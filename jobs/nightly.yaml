@@ -18,14 +18,14 @@ defaults:                         # a run's own key replaces the default
   after: [sbatch, eval.sbatch, "{output}"]
 runs:
   dense:
-    job: megatron-to-hf
+    job: convert
     input: runs/dense
     iterations: {every: 2000, from: 10000}
-    options: {hf_checkpoint: base/dense}
+    options: {origin_hf_dir: base/dense}
     slurm: {time: 4:00:00, tasks: 8}            # merged with the above; one conversion over 8 array tasks
     verify: {values: true}
   vlm:
-    job: fsdp-to-hf
+    job: convert
     input: runs/vlm/global_step_{iteration}/actor
     iterations: all
     options: {origin_hf_dir: base/vlm, dtype: bfloat16}

@@ -14,6 +14,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from ckptjobs.core.errors import Refusal
+from ckptjobs.core.options import refuse_url
 
 MOST_BYTES = 1 << 20
 MOST_NESTING = 16
@@ -21,7 +22,7 @@ MOST_VALUES = 200_000  # an alias counts as all that it stands for
 
 Model = TypeVar("Model", bound=BaseModel)
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_SEE_DOCS = "See docs/manifest.md."
+_MEND = "Mend that line. `ckptjobs init` writes a manifest to compare with."
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +35,7 @@ class Node:
     weight: int = 1
     depth: int = 0
 
-    def refuse(self, cause: str, fix: str = _SEE_DOCS) -> Refusal:
+    def refuse(self, cause: str, fix: str = _MEND) -> Refusal:
         return Refusal(f"{self.file}, line {self.line}", cause, fix)
 
     def plain(self) -> object:
@@ -51,6 +52,14 @@ class Node:
         if has_control(self.value):
             raise self.refuse(f"{self.key} holds a control character: {self.value!r}", "Remove it.")
         return self.value
+
+    def path(self) -> str:
+        text = self.text()
+        try:
+            refuse_url(text)
+        except Refusal as refusal:
+            raise self.refuse(f"{text:.200}: {refusal.cause}", refusal.fix) from None
+        return text
 
     def mapping(self, keys: Collection[str] | None = None) -> "dict[str, Node]":
         """The entries, which may only have these keys. A key with nothing under it has none."""

@@ -13,7 +13,7 @@ from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.runs import Save
+from ckptjobs.trainers.save import Save, order
 
 MOST_ITEMS = 100_000
 
@@ -98,21 +98,23 @@ def _named(path: Path) -> Save | None:
     for inner in reversed(runs.saves(path)):
         if inner.finished:
             return inner
-    return save if storage.is_dir(path) else None
+    return save if storage.exists(path) else None
 
 
 def sources(run: Run) -> dict[Iteration, Save]:
     """The run's saves. A lone checkpoint with no number in its name counts as the iteration `release`."""
     root = input_root(run)
-    if not storage.is_dir(root):
+    if not storage.exists(root):
         raise Refusal(root, "there is no such folder", f"Check the `input` of the run {run.name!r}.")
     if run.input.uses("iteration"):
         paths = {at: input_of(run, at) for at in run.input.iterations(run.manifest.parent, {"run": run.name})}
-        return {at: _named(path) or Save(path) for at, path in paths.items()}
-    saves = runs.saves(root) if "iteration" in jobs.options_of(run.job).model_fields else []
-    if not saves and ((lone := runs.at(root)).finished or lone.iteration is not None):
-        saves = [lone]
-    return {"release" if save.iteration is None else save.iteration: save for save in saves or runs.saves(root)}
+        return {at: _named(path) or runs.at(path) for at, path in paths.items()}
+    saves = runs.saves(root)
+    if not saves or jobs.options_of(run.job).reads_a_model:
+        lone = runs.at(root)
+        if lone.finished or lone.iteration is not None:
+            saves = [lone]
+    return {"release" if save.iteration is None else save.iteration: save for save in saves}
 
 
 def selected(run: Run, saves: Mapping[Iteration, Save]) -> set[Iteration]:
@@ -122,11 +124,11 @@ def selected(run: Run, saves: Mapping[Iteration, Save]) -> set[Iteration]:
     if run.iterations != "latest":
         return set(admitted(run, saves))
     chosen: set[Iteration] = set()
-    for iteration in sorted(saves, key=runs.order, reverse=True):
+    for iteration in sorted(saves, key=order, reverse=True):
         if saves[iteration].finished:
             return {iteration, *chosen} if run.output.uses("iteration") else {iteration}
         chosen.add(iteration)
-    return chosen if run.output.uses("iteration") else set(sorted(chosen, key=runs.order)[-1:])
+    return chosen if run.output.uses("iteration") else set(sorted(chosen, key=order)[-1:])
 
 
 def admitted(run: Run, iterations: Iterable[Iteration]) -> list[Iteration]:

@@ -17,7 +17,7 @@ from ckptjobs.batch.items import Item
 from ckptjobs.batch.ledger import Ending
 from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal
-from ckptjobs.trainers.runs import Save
+from ckptjobs.trainers.save import Save
 
 
 def how_it_ended(status: int) -> str:

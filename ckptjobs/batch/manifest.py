@@ -16,8 +16,9 @@ from ckptjobs.batch import document
 from ckptjobs.batch.document import Node
 from ckptjobs.batch.settings import Container, Keep, Range, Slurm, Verify
 from ckptjobs.batch.template import Template
+from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.options import JobOptions, flag
+from ckptjobs.core.options import JobOptions
 from ckptjobs.core.receipt import Iteration
 
 VERSION = "1"
@@ -84,8 +85,7 @@ class Manifest:
 
 
 def load(path: Path) -> Manifest:
-    with open(path, "rb") as file:
-        return parse(file.read(document.MOST_BYTES + 1), path.resolve())
+    return parse(storage.read_bytes(path, document.MOST_BYTES + 1), storage.real(path))
 
 
 def parse(data: bytes, path: Path) -> Manifest:
@@ -105,7 +105,7 @@ def parse(data: bytes, path: Path) -> Manifest:
     defaults = top["defaults"].mapping(_RUN_KEYS) if "defaults" in top else {}
     slurm = top["slurm"].typed(Slurm) if "slurm" in top else Slurm()
     container = _container(top["container"]) if "container" in top else None
-    state_dir = top["state_dir"].text() if "state_dir" in top else "state"
+    state_dir = top["state_dir"].path() if "state_dir" in top else "state"
     runs = {name: _run(name, node, defaults, slurm, container) for name, node in named.items()}
     return Manifest(path, _beside(path, state_dir) / path.stem, runs)
 
@@ -141,19 +141,21 @@ def _run(name: str, node: Node, defaults: Mapping[str, Node], slurm: Slurm, cont
         nearest = difflib.get_close_matches(job[:100], jobs.JOBS, 1, 0)[0]
         raise keys["job"].refuse(f"there is no job {job!r}", f"The nearest is {nearest}, of {', '.join(jobs.JOBS)}.")
     kind = jobs.options_of(job)
-    if "target_tp" in keys and "target_tp" not in kind.model_fields:
+    options = keys.get("options", replace(node, value=None))
+    if "target_tp" in keys and not kind.takes_target_tp({key: one.value for key, one in options.mapping().items()}):
         if "target_tp" in own:
-            raise own["target_tp"].refuse(f"{job} has no target_tp", "Remove the key.")
+            fix = "Remove the key, or set `to: megatron`." if "target_tp" in kind.model_fields else "Remove the key."
+            raise own["target_tp"].refuse(f"{job} has no target_tp here", fix)
         del keys["target_tp"]
-    variants = _variants(job, keys.get("options", replace(node, value=None)), keys.get("target_tp"))
+    variants = _variants(job, options, keys.get("target_tp"))
     names = _PLACEHOLDERS if variants[0].target_tp else _PLACEHOLDERS[:2]
     run = Run(
         name=name,
         manifest=node.file,
         line=node.line,
         job=job,
-        input=Template.parse(keys["input"], keys["input"].text(), _PLACEHOLDERS[:2]),
-        output=Template.parse(keys["output"], keys["output"].text(), names),
+        input=Template.parse(keys["input"], keys["input"].path(), _PLACEHOLDERS[:2]),
+        output=Template.parse(keys["output"], keys["output"].path(), names),
         iterations=_selection(keys["iterations"]) if "iterations" in keys else "latest",
         variants=variants,
         slurm=_slurm(job, slurm, keys.get("slurm"), is_own="slurm" in own),
@@ -211,9 +213,11 @@ def _variants(job: str, options: Node, degrees: Node | None) -> tuple[Variant, .
         if field in fields or (field == "target_tp" and degrees):
             raise node.refuse(f"the option {field} is given twice", "Keep one.")
         fields[field] = node
-    if not (degrees := fields.pop("target_tp", degrees)):
+    degrees = fields.pop("target_tp", degrees)
+    if not degrees:
         return (_variant(job, options, fields),)
-    if len(listed := _one_or_more(degrees)) > MOST_DEGREES:
+    listed = _one_or_more(degrees)
+    if len(listed) > MOST_DEGREES:
         raise degrees.refuse(f"target_tp has more than the limit of {MOST_DEGREES} degrees")
     variants = tuple(_variant(job, options, fields | {"target_tp": degree}) for degree in listed)
     if len({variant.target_tp for variant in variants}) < len(variants):
@@ -227,8 +231,9 @@ def _typed(kind: type[JobOptions], place: Node, fields: Mapping[str, Node]) -> J
             {name: node.plain() for name, node in fields.items()} | {kind.input_field: ".", kind.output_field: "."}
         )
     except Refusal as refusal:
-        name = next((name for name in kind.model_fields if flag(name) == refusal.where), refusal.where)
-        raise fields.get(name, place).refuse(f"{name}: {refusal.cause}", refusal.fix) from None
+        field = next((field for field in kind.model_fields if refusal.where in kind.flags_of(field)), None)
+        name = kind.name_of(field) if field else refusal.where
+        raise fields.get(field or "", place).refuse(f"{name}: {refusal.cause}", refusal.fix) from None
 
 
 def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
@@ -237,7 +242,7 @@ def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
     folders, uses_hub = {}, False
     for name in fields:
         value = getattr(typed, name)
-        if name in _ORIGINS and _is_hub_id(value) and not os.path.lexists(_beside(place.file, value)):
+        if name in _ORIGINS and _is_hub_id(value, place.file):
             uses_hub = True
         elif name in _ORIGINS or isinstance(value, Path):
             folders[name] = _beside(place.file, value)
@@ -251,8 +256,9 @@ def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
     )
 
 
-def _is_hub_id(text: str) -> bool:
-    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII))
+def _is_hub_id(text: str, manifest: Path) -> bool:
+    looks_like_one = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII)
+    return bool(looks_like_one) and storage.status(_beside(manifest, text), follow_links=False) is None
 
 
 def _slurm(job: str, shared: Slurm, node: Node | None, is_own: bool) -> Slurm:

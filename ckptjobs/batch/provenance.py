@@ -7,7 +7,7 @@ from pathlib import Path
 from ckptjobs.batch.items import Item
 from ckptjobs.core import receipt, storage
 from ckptjobs.core.errors import Refusal
-from ckptjobs.trainers.runs import Save
+from ckptjobs.trainers.save import Save
 
 
 def stamp(item: Item, save: Save, attempt: str, image_digest: str | None) -> dict[str, object]:

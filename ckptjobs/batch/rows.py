@@ -6,7 +6,7 @@ from typing import Literal
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.ledger import Record
 from ckptjobs.batch.provenance import Published
-from ckptjobs.trainers.runs import Save
+from ckptjobs.trainers.save import Save
 
 State = Literal["waiting", "pending", "queued", "running", "done", "failed", "refused", "missed", "stale", "pruned"]
 BAD = ("failed", "refused", "missed")

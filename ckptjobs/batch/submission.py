@@ -26,7 +26,7 @@ from ckptjobs.batch.settings import Slurm
 from ckptjobs.batch.task import Task, outside_any_job
 from ckptjobs.core import exits
 from ckptjobs.core.errors import log
-from ckptjobs.trainers.runs import order
+from ckptjobs.trainers.save import order
 
 _MOST_TIMEOUTS = 10
 _PYTHON = f"exec {shlex.quote(sys.executable)} -P"  # Slurm warns the batch script's process of the time limit

@@ -13,7 +13,7 @@ from ckptjobs.batch.rows import BAD, Row, State, Verdict
 from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
-from ckptjobs.trainers.runs import Save, order
+from ckptjobs.trainers.save import Save, order
 
 
 @dataclass

@@ -11,7 +11,7 @@ from math import prod
 
 import numpy as np
 
-from ckptjobs.core.dtypes import UINT8, Array, DType
+from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.reader import BLOCK, Reader
 
 Shape = tuple[int, ...]
@@ -273,7 +273,3 @@ def stack(parts: Sequence[Lazy], axis: int = 0) -> Lazy:
 
 def zeros(dtype: DType, shape: Shape) -> Lazy:
     return Held(np.broadcast_to(np.zeros((), dtype.raw), shape), dtype)
-
-
-def of_bytes(data: bytes) -> Lazy:
-    return Held(np.frombuffer(data, np.uint8), UINT8)

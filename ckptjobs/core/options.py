@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -20,6 +20,13 @@ class Flags:
     names: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Renamed:
+    """The field's name for users. Its own is an older one, which still works, and which receipts and ledgers store."""
+
+    name: str
+
+
 class Positional:
     """Marks a field that the command line gives without a flag."""
 
@@ -28,11 +35,20 @@ def flag(name: str) -> str:
     return "--" + name.removesuffix("_").replace("_", "-")  # pydantic keeps some names, such as `json`, for itself
 
 
+def refuse_url(text: str) -> None:
+    """`Path` folds the two slashes of a URL into one."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):
+        fix = "Mount the store or copy the files, and name a folder. For a model on the Hub, give its id: org/name."
+        raise Refusal(text, "this is a URL, and only paths in the file system can be read or written", fix)
+
+
 def _folder(value: object) -> object:
     if not isinstance(value, str | os.PathLike):
         return value
-    if not (text := os.fspath(value)) or "\0" in text:
+    text = os.fspath(value)
+    if not text or "\0" in text:
         raise ValueError("a path must not be empty or hold a NUL")
+    refuse_url(text)
     return os.path.expanduser(text)
 
 
@@ -54,7 +70,7 @@ def _listed(value: object) -> object:
 
 
 Folder = Annotated[Path, BeforeValidator(_folder)]
-Origin = Annotated[str, BeforeValidator(_folder)]
+ModelName = Annotated[str, BeforeValidator(_folder)]
 """A folder or a Hub id. It stays text, so that `./org/name` is never taken for an id."""
 IterationOption = Annotated[int | Literal["release"], BeforeValidator(_iteration)]
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
@@ -62,22 +78,45 @@ Texts = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 """A flag that may be repeated."""
 Force = Annotated[bool, Flags(("-f",))]
 
+_EVERYDAY = (
+    *("input_dir", "output_dir", "origin_hf_dir", "to", "iteration", "dtype"),
+    *("target_tp", "target_pp", "target_ep", "force", "dry_run"),
+)
+
 
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
-    @classmethod
-    def in_order(cls) -> list[str]:
-        """The fields as a reader wants them: the required ones first, and those of every job last."""
-        fields = cls.model_fields
-        return sorted(fields, key=lambda name: (not fields[name].is_required(), name in JobOptions.model_fields))
+    example: ClassVar[str] = ""
+    """The words after the command's name, with which its help ends."""
+    short_form: ClassVar[tuple[str, ...]] = ()
+    """Fields that the command line may also give without their flags, in this order."""
 
     @classmethod
-    def flags_of(cls, name: str) -> list[str]:
+    def name_of(cls, field: str) -> str:
+        """What users call the field."""
+        return next((mark.name for mark in cls.model_fields[field].metadata if isinstance(mark, Renamed)), field)
+
+    @classmethod
+    def sections(cls) -> dict[str, list[str]]:
+        """The fields as a reader wants them: those that are required, the everyday ones, and the others."""
+        by_name = {cls.name_of(field): field for field in cls.model_fields}
+        everyday = [by_name[name] for name in _EVERYDAY if name in by_name]
+        ordered = list(dict.fromkeys([*everyday, *cls.model_fields]))
+        required = [field for field in ordered if cls.model_fields[field].is_required()]
+        optional = [field for field in ordered if field not in required]
+        if not issubclass(cls, JobOptions):
+            return {"required": required, "options": optional}
+        others = sorted((field for field in optional if field not in everyday), key=cls.name_of)
+        everyday = [field for field in optional if field in everyday]
+        return {"required": required, "everyday options": everyday, "other options": others}
+
+    @classmethod
+    def flags_of(cls, field: str) -> list[str]:
         """Empty for a positional field."""
-        marks = cls.model_fields[name].metadata
+        marks = cls.model_fields[field].metadata
         others = (text for mark in marks if isinstance(mark, Flags) for text in mark.names)
-        return [] if Positional in marks else [flag(name), *others]
+        return [] if Positional in marks else list(dict.fromkeys([flag(cls.name_of(field)), flag(field), *others]))
 
     @classmethod
     def meaning(cls, name: str) -> str:
@@ -88,8 +127,13 @@ class Options(BaseModel):
     @classmethod
     def spellings(cls) -> dict[str, str]:
         """Each key that names a field -> the field."""
-        others = ((text, name) for name in cls.model_fields for text in cls.flags_of(name)[1:] if text.startswith("--"))
+        others = ((text, name) for name in cls.model_fields for text in cls.flags_of(name) if text.startswith("--"))
         return {name: name for name in cls.model_fields} | {text[2:].replace("-", "_"): name for text, name in others}
+
+    def given(self, fields: Iterable[str]) -> list[str]:
+        """Those of the fields that differ from their defaults."""
+        defaults = type(self).model_fields
+        return [field for field in fields if field in defaults and getattr(self, field) != defaults[field].default]
 
     @classmethod
     def of(cls, values: Mapping[str, object]) -> Self:
@@ -98,6 +142,10 @@ class Options(BaseModel):
         if unknown := next((key for key in values if key not in spellings), None):
             nearest = difflib.get_close_matches(unknown, spellings, 1, 0)
             raise Refusal(flag(unknown), "there is no such option", f"The nearest is {flag(nearest[0])}.")
+        keys: dict[str, str] = {}
+        for key in values:
+            if keys.setdefault(spellings[key], key) != key:
+                raise Refusal(flag(key), f"{flag(keys[spellings[key]])} is the same option", "Give one of them.")
         try:
             return cls.model_validate({spellings[key]: value for key, value in values.items()})
         except ValidationError as error:
@@ -108,7 +156,7 @@ class Options(BaseModel):
             if not name:
                 raise Refusal("options", message, "See --help.") from None
             cause = "this option is required" if first["type"] == "missing" else f"{message}, not {first['input']!r}"
-            raise Refusal(flag(name), cause, f"It means: {cls.meaning(name)}") from None
+            raise Refusal(flag(cls.name_of(name)), cause, f"It means: {cls.meaning(name)}") from None
 
     @classmethod
     def from_other_flags(cls, words: list[str]) -> dict[str, object] | None:
@@ -122,11 +170,18 @@ class JobOptions(Options):
     input_field: ClassVar[str] = "input_dir"
     output_field: ClassVar[str] = "output_dir"
     force_field: ClassVar[str] = "force"
+    reads_a_model: ClassVar[bool] = False
+    """To a manifest, a model's folder is that model, even if the saves of its training lie inside it."""
 
     dry_run: bool = False
     """Check everything, list what would be written and its size, and write nothing."""
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
     """Threads that read. The default is the number of cores, from 4 to 8."""
+
+    @classmethod
+    def takes_target_tp(cls, given: Mapping[str, object]) -> bool:
+        """Whether a run with these options has a degree, so that one in a manifest's `defaults` is meant for it."""
+        return "target_tp" in cls.model_fields
 
     def recorded(self) -> dict[str, Any]:
         """The options that decide the output's bytes, as JSON values."""

@@ -10,6 +10,7 @@ from ckptjobs.core.dtypes import FLOAT16, Array, DType
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Computed, Lazy, Shape, regions
 from ckptjobs.core.reader import BLOCK, Reader
+from ckptjobs.core.stored import Stored
 
 
 def blocks(tensor: Lazy, reader: Reader) -> Iterator[Array]:
@@ -54,9 +55,19 @@ def cast(tensor: Lazy, dtype: DType, name: str, check: bool = True) -> Lazy:
     return tensor if tensor.dtype is dtype else Computed(dtype, tensor.shape, compute)
 
 
-def same_bits(one: Lazy, other: Lazy) -> bool:
+def _stored_sum(tensor: Lazy) -> object:
+    """What identifies the bytes of a tensor whose writer summed them. None for any other."""
+    if isinstance(tensor, Stored) and tensor.record.crc:
+        return tensor.record.crc, tensor.record.size, tensor.offset, tensor.strides
+    return None
+
+
+def same_bits(one: Lazy, other: Lazy, trust_crcs: bool = False) -> bool:
+    """`trust_crcs` takes records with equal stored CRCs for equal, so that a hundred replicas need not be read."""
     if (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
+    if trust_crcs and _stored_sum(one) is not None and _stored_sum(one) == _stored_sum(other):
+        return True
     with Reader() as reader:
         return one is other or all(map(np.array_equal, blocks(one, reader), blocks(other, reader)))
 

@@ -1,12 +1,13 @@
 """Reading a PyTorch distributed checkpoint: its index at once, and each chunk's own header when it is first needed."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptjobs.core import limits
+from ckptjobs.core import limits, storage
 from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.core.lazy import Lazy, Shape
@@ -18,6 +19,7 @@ from ckptjobs.formats import pickles, torch_file
 from ckptjobs.formats.pickles import attributes
 
 INDEX = ".metadata"
+_INDEX_NAME = re.compile(r"(__[0-9]+)?\.metadata")
 
 
 class Header(NamedTuple):
@@ -62,19 +64,23 @@ class _Item(NamedTuple):
     transformed: bool
 
 
-def index_files(folder: Path) -> list[Path]:
-    """The one index, or each rank's own where ranks saved without talking to each other."""
-    if (folder / INDEX).exists():
-        return [folder / INDEX]
-    own = (path for path in folder.glob(f"__*{INDEX}") if re.fullmatch(r"__[0-9]+\.metadata", path.name))
-    return sorted(own, key=lambda path: natural(path.name))
+def index_names(names: Sequence[str]) -> list[str]:
+    """Of a folder's names, the index, and each rank's own where ranks saved without talking to each other."""
+    return list(filter(_INDEX_NAME.fullmatch, names))
 
 
-class Checkpoint(Mapping[str, Lazy]):
+def is_among(names: Sequence[str]) -> bool:
+    """Whether a folder with these names is DCP, finished or not."""
+    return bool(index_names(names)) or any(name.endswith(".distcp") for name in names)
+
+
+class Contents(Mapping[str, Lazy]):
     """The tensors by name. A tensor's chunks are checked when it is looked up, so dropped ones never are."""
 
     def __init__(self, folder: Path) -> None:
-        if not (indexes := index_files(folder)):
+        names = storage.names(folder)
+        indexes = [INDEX] if INDEX in names else sorted(index_names(names), key=natural)
+        if not indexes:
             raise Refusal(folder, f"it has no {INDEX}, so the save did not finish or this is no DCP folder", RESTORE)
         self.folder = folder
         self.objects: list[str] = []
@@ -84,8 +90,9 @@ class Checkpoint(Mapping[str, Lazy]):
         self._entries: dict[str, list[dict[str, Any]]] = {}
         self._items: dict[tuple[str, Shape], _Item] = {}
         self._tensors: dict[str, Lazy] = {}
-        for path in indexes:
-            self._index = SourceFile(path)
+        self._repeated: list[tuple[str, Shape, _Item]] = []
+        for name in indexes:
+            self._index = SourceFile(folder / name)
             self._add(attributes(pickles.loads(self._index.whole(limits.PICKLE_BYTES), self._index)))
 
     def _add(self, metadata: dict[str, Any]) -> None:
@@ -107,12 +114,8 @@ class Checkpoint(Mapping[str, Lazy]):
         rows = []
         for key, place in places.items():
             key, place = attributes(key), attributes(place)
-            name, file, start, size = (
-                key.get("fqn"),
-                place.get("relative_path"),
-                place.get("offset"),
-                place.get("length"),
-            )
+            name, file = key.get("fqn"), place.get("relative_path")
+            start, size = place.get("offset"), place.get("length")
             if not (type(name) is type(file) is str and type(start) is type(size) is int and min(start, size) >= 0):
                 raise index.damaged("the place of one of its chunks is damaged")
             ends[file] = max(ends.get(file, 0), start + size)
@@ -120,7 +123,9 @@ class Checkpoint(Mapping[str, Lazy]):
             rows.append((name, offsets, file, start, size, bool(place.get("transform_descriptors"))))
         files = _data_files(index.path, ends)
         for name, offsets, file, start, size, transformed in rows:
-            self._items[name, offsets] = _Item(files[file], start, size, transformed)
+            item = _Item(files[file], start, size, transformed)
+            if self._items.setdefault((name, offsets), item) is not item:
+                self._repeated.append((name, offsets, item))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -139,6 +144,19 @@ class Checkpoint(Mapping[str, Lazy]):
         return Header(
             torch_file.dtype_named(dtype, self._index), checked_shape(entry.get("size"), self._index, "shape")
         )
+
+    def headers(self) -> dict[str, Header]:
+        """Dtypes and shapes, without looking at any chunk."""
+        return {name: self.header(name) for name in self}
+
+    def replicas(self) -> Iterator[tuple[str, Lazy, Lazy]]:
+        """Ranks with an index each all save what they replicate. Gives the name, the chunk used, and the other."""
+        boxes = cache(self.boxes)
+        for name, offsets, item in self._repeated:
+            shapes = [shape for at, shape in boxes(name) if at == offsets] if name in self else []
+            if len(shapes) == 1 and 0 not in shapes[0]:
+                dtype, other = self.header(name).dtype, Record(item.file, item.start, item.size, name=name)
+                yield name, _Chunk(dtype, shapes[0], self._record(name, offsets)), _Chunk(dtype, shapes[0], other)
 
     def boxes(self, name: str) -> list[tuple[Shape, Shape]]:
         """The offsets and shape of each chunk. Replicas, which several indexes may list, count once."""
@@ -187,11 +205,10 @@ class Checkpoint(Mapping[str, Lazy]):
 
 def _data_files(index: Path, ends: Mapping[str, int]) -> dict[str, SourceFile]:
     paths = {name: named_by(index, name) for name in sorted(ends, key=natural)}
-    if missing := [name for name, path in paths.items() if not path.exists()]:
+    if missing := [name for name, path in paths.items() if not storage.exists(path)]:
         raise Refusal(index.parent, f"{index.name} names files that are missing: {some(missing)}", RESTORE)
     files = {name: SourceFile(path) for name, path in paths.items()}
-    if short := [
-        f"{name} ({file.size} of {ends[name]} bytes)" for name, file in files.items() if file.size < ends[name]
-    ]:
+    short = [f"{name} ({file.size} of {ends[name]} bytes)" for name, file in files.items() if file.size < ends[name]]
+    if short:
         raise Refusal(index.parent, f"these files are cut short: {some(short)}", RESTORE)
     return files

@@ -14,25 +14,35 @@ from ckptjobs.formats import safetensors_file
 _SHARD = re.compile(r"shard-([0-9]+)-model-[0-9]+-of-[0-9]+\.safetensors")
 
 
-def ranks_in(names: Iterable[str]) -> set[int]:
-    return {int(found[1]) for found in map(_SHARD.fullmatch, names) if found}
+def shards_among(names: Iterable[str]) -> list[str]:
+    return list(filter(_SHARD.fullmatch, names))
 
 
-def read(folder: Path, names: Iterable[str]) -> dict[str, Lazy]:
-    """Whole shapes are not stored. The farthest chunk gives them, so a missing last rank shows as a wrong shape."""
+def rank_count(names: Iterable[str]) -> int:
+    return max(int(found[1]) for found in map(_SHARD.fullmatch, names) if found)
+
+
+def read(folder: Path, names: Iterable[str]) -> tuple[dict[str, Lazy], list[tuple[str, Lazy, Lazy]]]:
+    """The tensors, and for each chunk that was saved twice its name, the copy used and the other.
+
+    Whole shapes are not stored. The farthest chunk gives them, so a missing last rank shows as a wrong shape.
+    """
     chunks: dict[str, dict[tuple[Shape, Shape], Lazy]] = {}
-    for path in (folder / name for name in names if _SHARD.fullmatch(name)):
+    replicas = []
+    for path in (folder / name for name in shards_among(names)):
         file, contents = SourceFile(path), safetensors_file.read(path)
         places = parse_json(str(contents.metadata.get("DCP_SHARDING_INFO", "{}")).encode(errors="replace"), path)
         if unplaced := [name for name in contents.tensors if not isinstance(places.get(name), dict)]:
             raise Refusal(path, f"its header does not give the offsets of {some(unplaced)}", RESTORE)
         for name, chunk in contents.tensors.items():
             offsets = checked_shape(places[name].get("saved_offsets"), file, "offsets")
-            chunks.setdefault(name, {}).setdefault((offsets, chunk.shape), chunk)
+            used = chunks.setdefault(name, {}).setdefault((offsets, chunk.shape), chunk)
+            if used is not chunk:
+                replicas.append((name, used, chunk))
     tensors = {}
     for name, found in chunks.items():
         boxes = [box for box in found if 0 not in box[1]] or list(found)
         shape = tuple(map(max, zip(*(map(int.__add__, *box) for box in boxes), strict=False)))
         tiles = [(offsets, chunk) for (offsets, _), chunk in found.items()]
         tensors[name] = assemble(tiles[0][1].dtype, shape, tiles, folder, name)
-    return tensors
+    return tensors, replicas

@@ -15,6 +15,8 @@ from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import Record, SourceFile, parse_json
 from ckptjobs.core.stored import Stored, checked_shape
 
+_CUT_SHORT = "cut short"
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -45,10 +47,10 @@ def parse(header: bytes, file: SourceFile) -> Contents:
         if start != end:
             raise file.damaged(f"its tensors overlap or leave a gap at byte {min(start, end)} of the data")
         end = stop
-    if (size := 8 + len(header) + end) != file.size:
-        raise file.damaged(
-            f"it is {'cut short' if size > file.size else 'too long'}: it has {file.size} of {size} bytes"
-        )
+    size = 8 + len(header) + end
+    if size != file.size:
+        fault = _CUT_SHORT if size > file.size else "too long"
+        raise file.damaged(f"it is {fault}: it has {file.size} of {size} bytes")
     return Contents(tensors, metadata if isinstance(metadata, dict) else {})
 
 
@@ -59,6 +61,15 @@ def read(path: Path) -> Contents:
         if length > limits.JSON_BYTES:
             raise file.damaged(f"this is no safetensors file, or its header passes {limits.JSON_BYTES} bytes")
         return parse(reader.bytes_at(file, 8, length), file)
+
+
+def is_cut_short(path: Path) -> bool:
+    """Whether the file ends before its header says that it does."""
+    try:
+        read(path)
+    except Refusal as refusal:
+        return _CUT_SHORT in refusal.cause
+    return False
 
 
 def file(name: str, tensors: Mapping[str, Lazy]) -> File:

@@ -27,6 +27,18 @@ from ckptjobs.formats.pickles import named
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _LONGEST_HEAD = 2048
 _KEY = "\0key\0"
+_SUBCLASS = "_rebuild_from_type_v2"
+
+# torchao's wrappers that quantise a weight on the fly -> the attribute that holds the weight itself.
+_FULL_PRECISION_WRAPPERS = {
+    "WeightWithDynamicFloat8CastTensor": "_tensor",
+    "WeightWithDelayedFloat8CastTensor": "_tensor",
+    "WeightWithStaticFloat8CastTensor": "_tensor",
+    "Float8TrainingWeightWrapperTensor": "_data",
+    "MXFP8TrainingWeightWrapperTensor": "_data",
+    "ScaledGroupedMMTensor": "_data",
+    "Int8MixedPrecisionTrainingLinearWeight": "_data",
+}
 
 
 class Saved(Stored):
@@ -59,7 +71,8 @@ def _tree(data: bytes, file: SourceFile, record_of: Callable[[str, int], Record]
     def storage(key: Any) -> _Storage:
         kind, dtype = pickles.name_of(key[1]), dtypes.BY_STORAGE.get(pickles.name_of(key[1]), dtypes.UINT8)
         if kind not in (dtype.storage, "UntypedStorage") or type(key[4]) is not int or any(key[5:]):
-            raise file.damaged(f"it holds a storage of a kind that we cannot read: {kind[:100]}")
+            cause = f"it holds a storage of the class {kind[:100]}, which we cannot read"
+            raise Refusal(file.path, cause, "Load it with torch, and save plain tensors.")
         return _Storage(record_of(key[2] + "", key[4] * dtype.size), dtype)
 
     @functools.cache  # tied weights stay one tensor
@@ -89,9 +102,18 @@ def _tree(data: bytes, file: SourceFile, record_of: Callable[[str, int], Record]
 
     def subclass(rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
         """A tensor with Python attributes, as Megatron's have, is its data. A wrapper such as `DTensor` is foreign."""
-        if pickles.name_of(rebuild):
-            return named("torch._tensor", "_rebuild_from_type_v2")(rebuild, kind, args, state)
-        return rebuild(*args)
+        if not pickles.name_of(rebuild):
+            return rebuild(*args)
+        inner = state.get(_FULL_PRECISION_WRAPPERS.get(pickles.name_of(kind), "")) if isinstance(state, dict) else None
+        if isinstance(inner, Saved):
+            return inner
+        return named("torch._tensor", _SUBCLASS)(rebuild, kind, args, state)
+
+    def nested_class(outer: Any, name: Any) -> Any:
+        """Protocol 2 spells `ShardedTensor.ProcessGroupState` as a call of `getattr`."""
+        if pickles.name_of(outer) == "ShardedTensor" and name == "ProcessGroupState":
+            return named(outer.origin[0], "ShardedTensor.ProcessGroupState")
+        return named("__builtin__", "getattr")(outer, name)
 
     builders: pickles.Builders = {
         ("torch._utils", "_rebuild_tensor"): tensor,
@@ -99,9 +121,23 @@ def _tree(data: bytes, file: SourceFile, record_of: Callable[[str, int], Record]
         ("torch._utils", "_rebuild_tensor_v3"): tensor_v3,
         ("torch._utils", "_rebuild_parameter"): parameter,
         ("torch._utils", "_rebuild_parameter_with_state"): parameter,
-        ("torch._tensor", "_rebuild_from_type_v2"): subclass,
+        ("torch._tensor", _SUBCLASS): subclass,
+        ("__builtin__", "getattr"): nested_class,
     }
     return pickles.loads(data, file, builders, storage)
+
+
+def subclass_of(value: object) -> str:
+    """The class of a tensor that is no `Lazy`, such as `DTensor`. Empty for other values."""
+    if isinstance(value, pickles.Foreign) and pickles.name_of(value) == _SUBCLASS and len(value.args) == 4:
+        return pickles.name_of(value.args[1])
+    return ""
+
+
+def unknown_class(path: Path, name: str, value: object) -> Refusal:
+    kind = subclass_of(value) or pickles.name_of(value) or type(value).__name__
+    cause = f"{name} is of the class {kind[:100]}, which we cannot read as a tensor"
+    return Refusal(path, cause, "Load it with the library that has that class, and save plain tensors.")
 
 
 def dtype_named(value: object, file: SourceFile) -> DType:
@@ -145,7 +181,8 @@ def read_tensor(where: Record, reader: Reader, like_shape: Shape = ()) -> Stored
 
     `like_shape` keeps apart the patterns of tensors that are equally large.
     """
-    known: _Pattern | None = reader.notes.get(kind := (where.size, like_shape))
+    kind = where.size, like_shape
+    known: _Pattern | None = reader.notes.get(kind)
     if known and reader.bytes_at(where.file, where.start, len(known.head)) == known.head:
         crc, like = int.from_bytes(reader.bytes_at(where.file, where.start + known.crc_at, 4), "little"), known.tensor
         record = Record(where.file, where.start + len(known.head), like.record.size, crc, where.name)
@@ -157,9 +194,10 @@ def read_tensor(where: Record, reader: Reader, like_shape: Shape = ()) -> Stored
         return replace(archive.record(names[-1]), name=where.name)
 
     tensor = _tree(archive.read("data.pkl"), where.file, record_of)
-    if not isinstance(tensor, Stored) or len(names) != 1:
-        raise where.file.damaged(f"{where.name} is not a plain tensor")
-    if archive.entries["data.pkl"].offset < (length := tensor.record.start - where.start) <= _LONGEST_HEAD:
+    if not isinstance(tensor, Stored):
+        raise unknown_class(where.file.path, where.name, tensor)
+    length = tensor.record.start - where.start
+    if len(names) == 1 and archive.entries["data.pkl"].offset < length <= _LONGEST_HEAD:
         head = reader.bytes_at(where.file, where.start, length)
         reader.notes[kind] = _Pattern(head, archive.entries[names[0]].crc_at, tensor)
     return tensor
@@ -199,6 +237,19 @@ def read(path: Path) -> TorchFile:
         if reader.bytes_at(file, 0, min(4, file.size)) == zips.MAGIC:
             return read_record(Record(file, 0, file.size, name="the archive"), reader)
         return _read_unzipped(file, reader)
+
+
+def is_cut_short(path: Path) -> bool:
+    """Whether the file lacks the zip directory, which `torch.save` writes last."""
+    file = SourceFile(path)
+    with Reader() as reader:
+        if not zips.MAGIC.startswith(reader.bytes_at(file, 0, min(4, file.size))):
+            return False
+        try:
+            zips.Archive(Record(file, 0, file.size), reader)
+        except Refusal:
+            return True
+    return False
 
 
 def leaves(tree: Any, where: Path) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -262,7 +313,8 @@ def parts(tree: Any, *, protocol: int = 2, data: Mapping[Lazy, Lazy] | None = No
         else:
             return None
         flags = (value.requires_grad, value.parameter) if isinstance(value, Saved) else (False, False)
-        records.append((f"data/{(key := len(records))}", tensor))
+        key = len(records)
+        records.append((f"data/{key}", tensor))
         return pickles.text(str(key)).join(_opcodes(tensor.dtype, tensor.shape, *flags, isinstance(value, _Storage)))
 
     try:

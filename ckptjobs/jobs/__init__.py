@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ckptjobs.core.receipt import Receipt
 
 JOBS = {
+    "convert": "any checkpoint to Hugging Face, Megatron or DCP; the input is recognised",
     "fsdp-to-hf": "an FSDP or DCP checkpoint to a Hugging Face folder",
     "megatron-to-hf": "a Megatron checkpoint to a Hugging Face folder",
     "hf-to-megatron": "a Hugging Face folder to a Megatron checkpoint",

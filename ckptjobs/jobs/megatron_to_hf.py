@@ -1,82 +1,50 @@
 """Convert a Megatron checkpoint to a Hugging Face folder. Megatron's own flags are accepted too, and checked."""
 
-import shlex
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 
-from ckptjobs.core.options import Flags, Folder, IterationOption, Origin, Texts
+from ckptjobs.core.options import Flags, Folder, IterationOption, ModelName, Renamed
+from ckptjobs.core.patterns import Patterns
 from ckptjobs.core.plan import Plan
-from ckptjobs.trainers import megatron, runs
-from ckptjobs.trainers.huggingface import fitting as hf_output
-from ckptjobs.trainers.huggingface import origins
-from ckptjobs.trainers.megatron import flags as megatron_flags
-from ckptjobs.trainers.megatron import huggingface as megatron_model
+from ckptjobs.jobs.options import Exporting, FromMegatron
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.huggingface import writer
+from ckptjobs.trainers.huggingface.export import export, origin_for
+from ckptjobs.trainers.megatron.trainer import MEGATRON
+from ckptjobs.trainers.trainer import Selection
 
 
-class Options(hf_output.HfOutputOptions):
+class Options(FromMegatron, Exporting):
+    example = "--input-dir runs/dense --origin-hf-dir Qwen/Qwen3-8B --output-dir hf/dense"
     input_field = "load"
 
-    load: Folder
+    load: Annotated[Folder, Renamed("input_dir")]
     """The checkpoint: a run's folder, where the tracker decides, or one iteration's."""
-    hf_checkpoint: Origin
-    """The origin: the folder or Hub id of the Hugging Face model whose config and tokenizer the output gets."""
+    hf_checkpoint: Annotated[ModelName, Renamed("origin_hf_dir")]
+    """The model that training began from: a folder or a Hub id. Its config and tokenizer go into the output."""
     output_dir: Folder | None = None
     """Where the Hugging Face folder goes. Only --check-same can do without."""
     iteration: Annotated[IterationOption | None, Flags(("--ckpt-step",))] = None
-    """Which iteration of a run to convert. The default is the tracker's."""
-    vocab_size: PositiveInt | None = None
-    """Keep this many rows of the padded vocabulary, and say so in the config. The default is the origin's size."""
+    """Which iteration of a run to take. The default is the one that its tracker names."""
     check_same: bool = False
     """Compare with the origin's weights first. If any differ, list them, write nothing and exit with 1."""
-    megatron_flags: Texts = ()
-    """Megatron's model flags as one text, to be checked like saved args. A command line can give them directly."""
 
-    @classmethod
-    def from_other_flags(cls, words: list[str]) -> dict[str, object]:
-        return {"megatron_flags": shlex.join(words)}
-
-    def flags(self) -> dict[str, Any]:
-        return megatron_flags.parse(self.megatron_flags, self.spellings())
+    def selection(self) -> Selection:
+        return Selection(drop=Patterns(self.drop), megatron_flags=self.parsed_megatron_flags(self.spellings()))
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        self.flags()
+        self.selection()
         if self.output_dir is None and not self.check_same:
             raise ValueError("--output-dir is required, unless --check-same is all that you want")
         return self
 
 
 def plan(options: Options) -> Plan:
-    save = runs.choose(options.load, options.iteration, tracker=runs.TRACKER)
-    source = save.source()
-    checkpoint = megatron.read(save)
-    origin = origins.open_model(options.hf_checkpoint)
-    dropped = []
-
-    def skip(name: str) -> bool:
-        if options.drops(name):
-            dropped.append(name)
-        return options.drops(name)
-
-    converted = megatron_model.convert(
-        checkpoint,
-        origin.config,
-        origin.name,
-        on_disk=origin.headers,
-        flags=options.flags(),
-        vocab_size=options.vocab_size,
-        skip=skip,
-    )
-    fitted = hf_output.fit(
-        converted.tensors,
-        origin,
-        options,
-        save.folder,
-        vocab_size=options.vocab_size,
-        vouched=converted.mtp,
-        dropped=dropped,
-    )
+    _, checkpoint = runs.open_for_job(options.load, options.iteration, [MEGATRON])
+    origin = origin_for(checkpoint, options.hf_checkpoint, options.trust_remote_code, options.vocab_size)
+    model = export(checkpoint, origin, options.selection(), options.changes())
     if options.check_same:
-        hf_output.require_same(fitted, origin)
-    return hf_output.plan(fitted, origin, options, source)
+        writer.require_same(model)
+    return writer.plan(model, options.max_shard_size)

@@ -1,25 +1,122 @@
-"""What the jobs that write a Megatron checkpoint share."""
+"""The options that several jobs share, and the plain values that they stand for."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 
-from ckptjobs.core.options import Folder, Force, JobOptions
-from ckptjobs.trainers.megatron import flags as megatron_flags
-from ckptjobs.trainers.megatron.checkpoint import Degrees
-from ckptjobs.trainers.megatron.names import EXPERTS
+from ckptjobs.core.errors import log
+from ckptjobs.core.options import Folder, Force, IterationOption, JobOptions, ModelName, Size, Texts
+from ckptjobs.core.patterns import Patterns
+from ckptjobs.trainers.huggingface.adapters import LoraChoice
+from ckptjobs.trainers.huggingface.export import Changes
+from ckptjobs.trainers.megatron import flags
+from ckptjobs.trainers.megatron.checkpoint import Format
+from ckptjobs.trainers.megatron.output import Layers, Layout
 
-Layers = Literal["transformer_engine", "local"]
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
-class MegatronOutputOptions(JobOptions):
-    output_dir: Folder
-    """Where the checkpoint goes: the folder to give to Megatron's --load."""
+def _dtype_name(value: object) -> str:
+    name = str(value).removeprefix("torch.")
+    return _SHORT_DTYPES.get(name, name)
+
+
+DTypeName = Annotated[Literal["bfloat16", "float16", "float32", "origin"], BeforeValidator(_dtype_name)]
+
+
+class Everyday(JobOptions):
+    iteration: IterationOption | None = None
+    """Which iteration of a run to take. The default is the one that its tracker names, else the newest finished one."""
     force: Force = False
     """Replace the output, once the new one is whole."""
+
+
+class WithoutOrigin(JobOptions):
+    origin_hf_dir: ModelName | None = None
+    """Not needed by this job. It is taken so that one script, or a manifest's `defaults`, can serve every job."""
+
+    def mention_unused_origin(self) -> None:
+        if self.origin_hf_dir:
+            log.info("this job needs no origin, so %s is not read", self.origin_hf_dir)
+
+
+class FromHuggingFace(Everyday):
+    reads_a_model = True
+
+    input_dir: Folder
+    """The Hugging Face folder."""
+    origin_hf_dir: ModelName | None = None
+    """The model whose config describes the input. The default is the input's own."""
+    allow_origin_mismatch: bool = False
+    """Go on with the origin's config, although the input's says otherwise."""
+
+
+class Exporting(Everyday):
+    """Of a job that fits a model to an origin."""
+
+    dtype: DTypeName | None = None
+    """Cast to bfloat16, float16 or float32, or with `origin` to each tensor's dtype there. By default, no cast."""
+    fill_from_origin: Texts = ()
+    """Take from the origin the tensors that the checkpoint lacks and that match this shell pattern. Repeatable."""
+    drop: Texts = ()
+    """Leave out the tensors, of the checkpoint or the origin, that match this shell pattern. Repeatable."""
+    allow_origin_mismatch: bool = False
+    """Go on with the origin's config and tokenizer, although the run was trained with others. The receipt lists the
+    differences."""
+    max_shard_size: Size = 5_000_000_000
+    """The most bytes of tensors in one safetensors file, such as 2GB or 500MiB."""
+    quantize_like_origin: bool = False
+    """Write block FP8 with its scales wherever the origin has it."""
+    trust_remote_code: bool = False
+    """Let the origin's own Python code run, where only that can say which tensors the model has."""
+
+    def changes(self, lora: LoraChoice | None = None) -> Changes:
+        return Changes(
+            lora=lora or LoraChoice(),
+            fill=Patterns(self.fill_from_origin),
+            dtype=self.dtype,
+            quantize=self.quantize_like_origin,
+            allow_mismatch=self.allow_origin_mismatch,
+        )
+
+
+class FromStateDict(JobOptions):
+    """Of a job whose input has transformers' own names."""
+
+    prefix: str | None = None
+    """What the model's names begin with in the checkpoint. The default is the prefix that matches the origin."""
+    lora: Literal["adapter", "merge"] | None = None
+    """Write LoRA weights as an `adapter` that peft loads, or `merge` them. The default refuses them."""
+    lora_alpha: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """LoRA's alpha, for a scale of alpha / rank, where no adapter_config.json lies beside the checkpoint."""
+    lora_config: Folder | None = None
+    """The trainer's adapter_config.json. Needed for rsLoRA and for alphas that differ by module."""
+
+    def lora_choice(self) -> LoraChoice:
+        return LoraChoice(self.lora, self.lora_alpha, self.lora_config)
+
+
+class FromMegatron(JobOptions):
+    vocab_size: PositiveInt | None = None
+    """Keep this many rows of Megatron's padded vocabulary, and say so in the config. The default is the origin's."""
+    megatron_flags: Texts = ()
+    """Megatron's model flags as one text, to be checked like saved args. A command line can give them directly."""
+
+    @classmethod
+    def from_other_flags(cls, words: list[str]) -> dict[str, object]:
+        return {"megatron_flags": shlex.join(words)}
+
+    def parsed_megatron_flags(self, ours: Collection[str]) -> dict[str, Any]:
+        """A flag that is nearly one of `ours` is refused as a misspelling."""
+        return flags.parse(self.megatron_flags, ours)
+
+
+class ToMegatron(JobOptions):
     target_tp: PositiveInt | None = None
-    """The tensor-parallel degree. The default is the source's, or else 1."""
+    """Megatron's tensor-parallel degree. The default is the source's, or else 1."""
     target_pp: PositiveInt | None = None
     """The number of pipeline stages. The default is the source's, or else 1."""
     target_ep: PositiveInt | None = None
@@ -28,13 +125,5 @@ class MegatronOutputOptions(JobOptions):
     """Whose layers will load a legacy checkpoint: transformer_engine or local. The default is the source's, or else
     transformer_engine. Either kind loads torch_dist."""
 
-    def degrees(self, names: Iterable[str], old: Degrees | None = None) -> Degrees:
-        """TP cuts experts too, unless the source kept them whole or they have biases, which Megatron cannot cut."""
-        old, experts = old or Degrees(), [name for name in names if EXPERTS in name]
-        whole = experts and (old.etp == 1 < old.tp or any(name.endswith(".bias") for name in experts))
-        tp = self.target_tp or old.tp
-        return Degrees(tp, self.target_pp or old.pp, self.target_ep or old.ep, 1 if whole else tp)
-
-    def advice(self, lead: str, args: Mapping[str, Any]) -> str:
-        loading = {"load": self.output_dir, "no_load_optim": True, "no_load_rng": True}
-        return f"{lead}\n{megatron_flags.command_line({**args, **loading})}"
+    def megatron_layout(self, folder: Path, format: Format | None) -> Layout:
+        return Layout(folder, format, self.target_tp, self.target_pp, self.target_ep, self.transformer_impl)

@@ -3,169 +3,35 @@
 Weights, biases, and the optimizer's masters and moments move together. All else comes back unchanged.
 """
 
-import re
-from functools import reduce
-from operator import getitem
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated
 
-from ckptjobs.core import receipt
-from ckptjobs.core.errors import Refusal, log, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.options import Folder, IterationOption, JobOptions
-from ckptjobs.core.plan import File, Plan, alone
-from ckptjobs.formats import torch_file
-from ckptjobs.formats.torch_file import Saved
-from ckptjobs.models import rotary
+from ckptjobs.core.options import Flags, Folder, IterationOption, Renamed
+from ckptjobs.core.plan import Plan
+from ckptjobs.jobs.options import WithoutOrigin
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.agreement import brief
-from ckptjobs.trainers.megatron_llm import files as megatron_llm
-from ckptjobs.trainers.megatron_llm import optimizer as qkv_optimizer
-from ckptjobs.trainers.megatron_llm.files import Rank
-from ckptjobs.trainers.megatron_llm.optimizer import Keys, dotted
-
-_JOB = "permute-qkv"
-_QKV = re.compile(
-    r"language_model\.(encoder|transformer)\.layers\.[0-9]+\.(self_)?attention\.query_key_value\.(weight|bias)"
-)
-_OPTIMIZER_KEYS = ("optimizer", "opt_param_scheduler")
-_AS_SAVED = "Use a checkpoint as Megatron-LLM or its importer saves it."
+from ckptjobs.trainers.megatron_llm import permute
+from ckptjobs.trainers.megatron_llm.trainer import MEGATRON_LLM
 
 
-class Options(JobOptions):
+class Options(WithoutOrigin):
+    example = "--input-dir llama-halves --output-dir llama-pairs"
     force_field = "overwrite_ok"
 
     input_dir: Folder
     """The checkpoint: the folder that holds `latest_checkpointed_iteration.txt`, or one iteration's folder."""
     output_dir: Folder
     """Where the new checkpoint goes."""
-    overwrite_ok: bool = False
+    iteration: IterationOption | None = None
+    """Which iteration of a run to take. The default is the one that its tracker names."""
+    overwrite_ok: Annotated[bool, Renamed("force"), Flags(("-f",))] = False
     """Replace the output, once the new one is whole."""
     revert: bool = False
     """Go from the trainer's order (neighbouring rows rotate together) to Hugging Face's (a head's halves do)."""
-    iteration: IterationOption | None = None
-    """The iteration to convert. The default is the tracker's."""
     drop_optimizer: bool = False
     """Leave out the optimizer's state. Train on from the result with `--no_load_optim` or `--finetune`."""
 
 
-class _Heads(NamedTuple):
-    """A rank's QKV matrix."""
-
-    groups: int
-    queries: int
-    size: int
-    hidden: int
-
-    @property
-    def rows(self) -> int:
-        return self.groups * (self.queries + 2) * self.size
-
-
-def _heads(rank: Rank, tp: int) -> _Heads:
-    version = rank.tree.get("checkpoint_version", 0)
-    if not isinstance(version, int | float) or not version >= 2:
-        cause = f"its checkpoint_version is {brief(version)}, and below 2.0 the query_key_value rows have another order"
-        raise Refusal(rank.path, cause, "Load it in the trainer and save it again.")
-    hidden, heads = rank.count("hidden_size"), rank.count("num_attention_heads")
-    groups, size = rank.count("num_attention_heads_kv", heads), rank.count("kv_channels", hidden // heads)
-    if size % 2:
-        cause = f"a query_key_value head has {size} rows, an odd size, and rotary embeddings turn rows in pairs"
-    elif heads % groups:
-        cause = f"its args give query_key_value {heads} heads, which do not make {groups} equal groups"
-    elif groups % tp:
-        cause = (
-            f"its {groups} key-value heads do not divide over TP {tp}, so a query_key_value group is cut across ranks"
-        )
-    else:
-        return _Heads(groups // tp, heads // groups, size, hidden)
-    raise Refusal(rank.path, cause, _AS_SAVED)
-
-
-def _qkv_places(rank: Rank, heads: _Heads) -> list[tuple[Any, Keys]]:
-    """Each tensor whose rows move, as a tree and the keys that lead to it there."""
-    places, unknown, misfits = [], [], []
-    for model in rank.models:
-        for keys, value in torch_file.leaves(model, rank.path):
-            if "query_key_value" not in (name := dotted(keys)):
-                continue
-            wanted = (heads.rows, heads.hidden) if name.endswith("weight") else (heads.rows,)
-            if not _QKV.fullmatch(name) or not isinstance(value, Lazy):
-                unknown.append(name)
-            elif value.shape != wanted:
-                misfits.append(f"{name} is {list(value.shape)}, not {list(wanted)}")
-            places.append((model, keys))
-    if unknown:
-        raise Refusal(rank.path, f"no rule says how the rows of these are ordered: {some(unknown)}", _AS_SAVED)
-    if misfits:
-        layout = f"{heads.groups} groups of {heads.queries} + 2 heads of {heads.size} rows"
-        raise Refusal(rank.path, f"its args give each rank {layout}, but {some(misfits, 3)}", _AS_SAVED)
-    if places and (optimizer := rank.tree.get("optimizer")) is not None:
-        stages = [rank.tensors(model) for model in rank.models]
-        owners = qkv_optimizer.owners(optimizer, rank.tensors(optimizer), stages, rank.path)
-        places += [(optimizer, keys) for keys, owner in owners.items() if _QKV.fullmatch(owner.name)]
-    return places
-
-
-def _twin(tensor: Saved) -> Saved:
-    """The same tensor as another object. An entry that is tied to it keeps its order."""
-    twin = Saved(tensor.record, tensor.dtype, tensor.shape, tensor.strides, tensor.offset)
-    twin.parameter, twin.requires_grad = tensor.parameter, tensor.requires_grad
-    return twin
-
-
-def _permuted(rank: Rank, name: str, places: list[tuple[Any, Keys]], heads: _Heads, revert: bool) -> File:
-    data: dict[Lazy, Lazy] = {}
-    if places:
-        order = rotary.grouped_qkv_order(heads.groups, heads.queries, heads.size, to_pairs=not revert)
-    for tree, keys in places:
-        holder = reduce(getitem, keys[:-1], tree)
-        if isinstance(holder, tuple):
-            raise Refusal(rank.path, f"{dotted(keys)} lies in a tuple, where the trainer has a dict", _AS_SAVED)
-        holder[keys[-1]] = own = _twin(holder[keys[-1]])
-        data[own] = own.take(order)
-    return torch_file.file(name, rank.tree, protocol=rank.protocol, data=data)
-
-
-def _require_first_pass(run: Path, saved: megatron_llm.Checkpoint, revert: bool) -> None:
-    made = receipt.read(run)
-    if made is None or made.job != _JOB or made.options.get("revert") != revert:
-        return
-    done = f"{_JOB}{' --revert' * revert}"
-    if saved.name_of(saved.ranks[0]) in made.files:
-        cause = f"its receipt shows that it was already permuted by {done}, and a second pass would ruin the model"
-        raise Refusal(run, cause, f"Use it as it is. To undo that pass, {'leave out' if revert else 'pass'} --revert.")
-    log.warning(
-        "%s: %s wrote another iteration here. If this one was trained from it, it is permuted already", run, done
-    )
-
-
 def plan(options: Options) -> Plan:
-    save = runs.choose(options.input_dir, options.iteration, tracker=runs.TRACKER)
-    source, saved = save.source(), megatron_llm.read(save)
-    _require_first_pass(save.root or save.folder, saved, options.revert)
-    if saved.optimizer_shards and not options.drop_optimizer:
-        shards = some(f"{path.parent.name}/{path.name}" for path in saved.optimizer_shards)
-        cause = f"the distributed optimizer cuts its state with no regard to rows, so it cannot be permuted: {shards}"
-        raise Refusal(save.folder, cause, "Pass --drop-optimizer to convert the weights alone.")
-    if options.drop_optimizer:
-        for rank in saved.ranks:
-            for key in _OPTIMIZER_KEYS:
-                rank.tree.pop(key, None)
-
-    heads = _heads(saved.ranks[0], len(saved.stages[0]))
-    places = [_qkv_places(rank, heads) for rank in saved.ranks]
-    if not any(places):
-        raise Refusal(save.folder, "it has no query_key_value tensor, so there is nothing to permute", _AS_SAVED)
-    files = [
-        _permuted(rank, saved.name_of(rank), own, heads, options.revert)
-        for rank, own in zip(saved.ranks, places, strict=True)
-    ]
-    is_run = save.root is not None and (save.root == options.input_dir or (save.root / runs.TRACKER).exists())
-    return Plan(
-        source,
-        alone([*files, *megatron_llm.side_files(save.root if is_run else None, saved.iteration)]),
-        replaces=megatron_llm.FILES,
-        details={"rotary_rows": "halves" if options.revert else "pairs"},
-        advice="Train on from it with --no_load_optim or --finetune." if options.drop_optimizer else "",
-    )
+    options.mention_unused_origin()
+    checkpoint = MEGATRON_LLM.read(runs.choose_for(MEGATRON_LLM, options.input_dir, options.iteration))
+    return permute.plan(checkpoint, options.input_dir, revert=options.revert, drop_optimizer=options.drop_optimizer)

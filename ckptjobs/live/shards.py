@@ -1,7 +1,6 @@
 """Which boxes of a whole tensor this rank holds, for any kind of tensor, mesh and placement."""
 
 from collections.abc import Hashable, Iterator
-from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Shape
-
-_Runs = list[range]
+from ckptjobs.formats.sharded_tensors import boxes, shard_of
 
 # Under a pending reduction one rank gets the value and the others its neutral element, so the result is exact.
 _NEUTRAL = {"sum": -0.0, "product": 1.0, "bxor": 0.0}
@@ -25,16 +23,6 @@ class Part(NamedTuple):
 
 def window(tensor: torch.Tensor, start: Shape, shape: Shape) -> torch.Tensor:
     return tensor[tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))]
-
-
-def _chunk(runs: _Runs, count: int, index: int) -> _Runs:
-    """What `torch.chunk` gives of the runs laid end to end."""
-    size = -(-sum(map(len, runs)) // count)
-    starts = accumulate(map(len, runs), initial=0)
-    cut = (
-        run[max(index * size - at, 0) : max((index + 1) * size - at, 0)] for run, at in zip(runs, starts, strict=False)
-    )
-    return list(filter(None, cut))
 
 
 def _placed(tensor: DTensor) -> Iterator[tuple[Any, int, int]]:
@@ -53,13 +41,11 @@ def neutral_value(tensor: torch.Tensor) -> float | None:
 def _distributed_parts(tensor: DTensor, name: str) -> list[Part]:
     if tensor.device_mesh.get_coordinate() is None:
         return []
-    axes: list[_Runs] = [[range(size)] for size in tensor.shape]
+    axes = [[range(size)] for size in tensor.shape]
     for placement, count, place in _placed(tensor):
         if isinstance(placement, Shard) or hasattr(placement, "split_factor"):
-            # A strided shard, as FSDP2 puts over tensor parallelism, takes its chunk of each of several stretches.
-            stretches = int(getattr(placement, "split_factor", 1))
-            pieces = (_chunk(axes[placement.dim], stretches, index) for index in range(stretches))
-            axes[placement.dim] = [run for piece in pieces for run in _chunk(piece, count, place)]
+            split_factor = int(getattr(placement, "split_factor", 1))
+            axes[placement.dim] = shard_of(axes[placement.dim], count, place, split_factor)
         elif not placement.is_replicate() and type(placement) is not Partial:
             raise Refusal(name, f"its placement {placement!r} does not say which values a rank holds", _OTHER_LAYOUT)
     local, shape = tensor.to_local(), tuple(sum(map(len, runs)) for runs in axes)
@@ -68,13 +54,7 @@ def _distributed_parts(tensor: DTensor, name: str) -> list[Part]:
         raise Refusal(name, cause, _OTHER_LAYOUT)
     if neutral_value(tensor) is not None:
         return []
-    offsets = [list(zip(runs, accumulate(map(len, runs), initial=0), strict=False)) for runs in axes]
-    return [
-        Part(
-            tuple(run.start for run, _ in box), window(local, tuple(at for _, at in box), tuple(len(r) for r, _ in box))
-        )
-        for box in product(*offsets)
-    ]
+    return [Part(start, window(local, inner, size)) for start, inner, size in boxes(axes)]
 
 
 def parts(tensor: torch.Tensor, name: str) -> list[Part]:

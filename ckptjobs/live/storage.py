@@ -50,7 +50,7 @@ class Storage(ABC):
 class _Folder(Storage):
     def __init__(self, folder: Path) -> None:
         with watching() as self._files:
-            self._saved = dcp.Checkpoint(folder)
+            self._saved = dcp.Contents(folder)
         self.where, self.tensors, self.objects = str(folder), self._saved, set(self._saved.objects)
         self.threads = engine.default_workers()
 

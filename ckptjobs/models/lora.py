@@ -1,22 +1,24 @@
 """peft's LoRA weights: told apart from the base model's, merged into them, or named as an adapter's file has them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from ckptjobs.core.dtypes import Array
+from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Computed, Lazy, Shape
+from ckptjobs.core.lazy import Computed, Lazy, Shape, join, stack
 from ckptjobs.core.reader import Reader
+from ckptjobs.core.values import cast
 
 _FACTOR = re.compile(
-    r"(?P<module>.+)\.(?P<kind>lora_(?:embedding_)?)(?P<side>[AB])(?:\.(?P<adapter>[^.]+))??(?:\.weight)?"
+    r"(?P<module>.+)\.(?P<kind>lora_(?:embedding_)?)(?P<side>[AB])(?:\.(?P<adapter>(?!bias$)[^.]+))??(?:\.weight)?"
 )
 _RETRAINED = re.compile(r"(?P<module>.+)\.modules_to_save\.(?P<adapter>[^.]+)\.(?P<rest>.+)")
-_BASE = re.compile(r"\.(base_layer|original_module)(?=\.)")
+_TOKENS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_(?P<kind>delta|original)(?:\.[^.]+)?")
+_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,14 @@ class Factors:
     b: Lazy
     embedding: bool
 
-    @property
-    def rank(self) -> int:
-        return self.a.shape[0]
-
 
 @dataclass
 class Adapted:
     base: dict[str, Lazy] = field(default_factory=dict)
-    factors: dict[str, Factors] = field(default_factory=dict)
-    """By the name of the module that they adapt."""
+    factors: dict[str, list[Factors]] = field(default_factory=dict)
+    """By the module that they adapt. It has several, innermost first, where each adapts one of its parameters."""
+    tokens: dict[str, Lazy] = field(default_factory=dict)
+    """By embedding: the new values of the rows that were trained singly."""
     retrained: dict[str, Lazy] = field(default_factory=dict)
     """Tensors of the modules that were trained whole beside the adapter, under the base model's names."""
     retrained_modules: set[str] = field(default_factory=set)
@@ -44,7 +44,14 @@ def found_in(names: Iterable[str]) -> list[str]:
     return [name for name in names if re.search(r"(^|\.)lora_", name)]
 
 
-def split(tensors: Mapping[str, Lazy], where: Path) -> Adapted:
+def saved_module(name: str, modules_to_save: Sequence[str]) -> str | None:
+    """The module around this tensor that `modules_to_save` names, if there is one."""
+    words = name.split(".")
+    modules = (".".join(words[:count]) for count in range(1, len(words)))
+    return next((module for module in modules if module.endswith(tuple(modules_to_save))), None)
+
+
+def split(tensors: Mapping[str, Lazy], modules_to_save: Sequence[str], where: Path) -> Adapted:
     result = Adapted()
     sides: dict[tuple[str, str], dict[str, Lazy]] = {}
     adapters, unknown = set(), []
@@ -56,16 +63,23 @@ def split(tensors: Mapping[str, Lazy], where: Path) -> Adapted:
             adapters.add(whole["adapter"])
             result.retrained[f"{whole['module']}.{whole['rest']}"] = tensor
             result.retrained_modules.add(whole["module"])
+        elif tokens := _TOKENS.fullmatch(name):
+            if tokens["kind"] == "delta":  # despite its name, it holds the new values
+                result.tokens[tokens["module"]] = tensor
         elif found_in([name]):
             unknown.append(name)
+        elif not _WRAPPER.search(name) and (module := saved_module(name, modules_to_save)):
+            result.retrained[name] = tensor  # a save of the adapter alone has no `modules_to_save` in its names
+            result.retrained_modules.add(module)
         else:
-            result.base[_BASE.sub("", name)] = tensor
+            result.base[_WRAPPER.sub("", name)] = tensor
     fix = "Merge or save the adapter with peft."
     if len(adapters) > 1:
         raise Refusal(where, f"it holds several LoRA adapters: {some(sorted(map(str, adapters)))}", fix)
-    for (module, kind), pair in sides.items():
+    for (module, kind), pair in sorted(sides.items(), key=lambda item: -item[0][0].count(".base_layer")):
         if len(pair) == 2 and pair["A"].ndim == pair["B"].ndim == 2 and pair["A"].shape[0] == pair["B"].shape[1] > 0:
-            result.factors[module] = Factors(pair["A"], pair["B"], "embedding" in kind)
+            factors = Factors(pair["A"], pair["B"], "embedding" in kind)
+            result.factors.setdefault(_WRAPPER.sub("", module), []).append(factors)
         else:
             unknown.append(module)
     if unknown:
@@ -73,8 +87,18 @@ def split(tensors: Mapping[str, Lazy], where: Path) -> Adapted:
     return result
 
 
-def merged(weight: Lazy, factors: Factors, scale: float, transposed: bool, where: str) -> Lazy:
-    """weight + scale * B A, summed in float64 and rounded to the weight's dtype. `transposed` weights are [in, out]."""
+def is_transposed(shape: Shape, factors: Factors, if_square: bool) -> bool:
+    """Whether a parameter's last axes are [in, out] to its factors. Releases of peft differ, so shapes come first."""
+    if len(shape) == 3 and shape[1] == shape[2]:
+        return if_square
+    return len(shape) == 3 and shape[1] == factors.a.shape[1]
+
+
+def merged(weight: Lazy, factors: Factors, scale: float, transposed: bool, dtype: DType, where: str) -> Lazy:
+    """weight + scale * B A, summed in float64 and rounded to `dtype`. `transposed` weights are [in, out]."""
+    if weight.ndim == 3 and weight.nbytes and factors.a.shape[0] % weight.shape[0] == 0:
+        experts = [_of_expert(factors, expert, weight.shape[0]) for expert in range(weight.shape[0])]
+        return stack([merged(weight.select(n), own, scale, transposed, dtype, where) for n, own in enumerate(experts)])
     left, right = (factors.a.permute(1, 0), factors.b.permute(1, 0)) if transposed else (factors.b, factors.a)
     if weight.shape != (left.shape[0], right.shape[1]) or not weight.dtype.floating or weight.dtype.size < 2:
         cause = f"LoRA factors of {factors.a} and {factors.b} cannot be added to {weight}"
@@ -84,14 +108,35 @@ def merged(weight: Lazy, factors: Factors, scale: float, transposed: bool, where
         rows = left.narrow(0, start[0], shape[0]).values(reader).astype(np.float64)
         total: Array = (rows * scale) @ right.narrow(1, start[1], shape[1]).values(reader).astype(np.float64)
         total += weight.crop(start, shape).values(reader).astype(np.float64)
-        return total.astype(weight.dtype.numeric)
+        return total.astype(dtype.numeric)
 
-    return Computed(weight.dtype, weight.shape, compute)
+    return Computed(dtype, weight.shape, compute)
+
+
+def _of_expert(factors: Factors, expert: int, experts: int) -> Factors:
+    """A has each expert's rows together, while B's columns take the experts in turn."""
+    rank = factors.a.shape[0] // experts
+    columns = np.arange(rank) * experts + expert
+    return Factors(factors.a.narrow(0, expert * rank, rank), factors.b.take(columns, 1), embedding=False)
+
+
+def with_rows(table: Lazy, indices: Sequence[int], rows: Lazy, where: str) -> Lazy:
+    """The table with these rows replaced."""
+    fits = table.ndim == 2 and rows.shape == (len(indices), table.shape[1])
+    if not fits or len(set(indices)) < len(indices) or not all(0 <= index < table.shape[0] for index in indices):
+        cause = f"the trained rows, {rows}, do not fit {table} at the trainable_token_indices {some(indices)}"
+        raise Refusal(where, cause, "Name the right file with --lora-config.")
+    order = np.arange(table.shape[0])
+    order[list(indices)] = table.shape[0] + np.arange(len(indices))
+    return join([table, cast(rows, table.dtype, where)]).take(order)
 
 
 def adapter_tensors(adapted: Adapted) -> dict[str, Lazy]:
     tensors = dict(adapted.retrained)
-    for module, factors in adapted.factors.items():
-        form = "{}.lora_embedding_{}" if factors.embedding else "{}.lora_{}.weight"
-        tensors |= {form.format(module, "A"): factors.a, form.format(module, "B"): factors.b}
+    tensors |= {f"{module}.token_adapter.trainable_tokens_delta": rows for module, rows in adapted.tokens.items()}
+    for module, nested in adapted.factors.items():
+        for depth, factors in enumerate(reversed(nested)):
+            wrapper = module + ".base_layer" * depth
+            form = "{}.lora_embedding_{}" if factors.embedding else "{}.lora_{}.weight"
+            tensors |= {form.format(wrapper, "A"): factors.a, form.format(wrapper, "B"): factors.b}
     return {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}

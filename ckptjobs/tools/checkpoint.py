@@ -9,13 +9,30 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.options import refuse_url
 from ckptjobs.core.reader import Reader
-from ckptjobs.tools import opening
-from ckptjobs.trainers.huggingface import origins
-from ckptjobs.trainers.huggingface.expected import Target
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.huggingface.export import as_found, origin_for
 
 if TYPE_CHECKING:
     import torch
+
+
+def _expand_ellipsis(picks: tuple[Any, ...], ndim: int) -> list[Any]:
+    """One integer or slice for each axis."""
+    at = next((place for place, pick in enumerate(picks) if pick is ...), len(picks))
+    before, after = picks[:at], picks[at + 1 :]
+    if len(before) + len(after) > ndim:
+        raise IndexError(f"too many indices for a tensor of {ndim} axes")
+    return [*before, *[slice(None)] * (ndim - len(before) - len(after)), *after]
+
+
+def _picked(tensor: Lazy, axis: int, pick: Any) -> Lazy:
+    rows = range(tensor.shape[axis])
+    if not isinstance(pick, slice):
+        return tensor.select(rows[operator.index(pick)], axis)
+    rows = rows[pick]
+    return tensor.narrow(axis, rows.start, len(rows)) if rows.step == 1 else tensor.take(rows, axis)
 
 
 class Tensor:
@@ -42,19 +59,9 @@ class Tensor:
         import torch
 
         part = self._source
-        picks = list(index) if isinstance(index, tuple) else [index]
-        at = next((place for place, pick in enumerate(picks) if pick is ...), len(picks))
-        picks[at : at + 1] = [slice(None)] * (part.ndim - len(picks) + (at < len(picks)))
-        if len(picks) > part.ndim:
-            raise IndexError(f"too many indices for a tensor of {part.ndim} axes")
+        picks = _expand_ellipsis(index if isinstance(index, tuple) else (index,), part.ndim)
         for axis, pick in reversed(list(enumerate(picks))):
-            rows = range(part.shape[axis])
-            if not isinstance(pick, slice):
-                part = part.select(rows[operator.index(pick)], axis)
-            elif (rows := rows[pick]).step == 1:
-                part = part.narrow(axis, rows.start, len(rows))
-            else:
-                part = part.take(rows, axis)
+            part = _picked(part, axis, pick)
         result = torch.empty(part.shape, dtype=self.dtype, device="cpu")
         if result.numel():
             out = np.ndarray(part.shape, part.dtype.raw, result.reshape(-1).view(torch.uint8).numpy())
@@ -88,7 +95,8 @@ def open_checkpoint(
     Only headers are read here, and no file is kept open. `tensors[name][...]` reads one tensor, `tensors[name][2:4]`
     a part of it. Raises `Refusal` on a checkpoint that is damaged or unfinished.
     """
-    found = opening.read(Path(path).expanduser(), iteration)
+    refuse_url(os.fspath(path))
+    _, checkpoint = runs.open_any(Path(path).expanduser(), iteration)
     if origin_hf_dir is None:
-        return _Tensors(found.tensors)
-    return _Tensors(found.as_hf(Target(origins.open_model(os.fspath(origin_hf_dir)), False), None))
+        return _Tensors(checkpoint.state.weights)
+    return _Tensors(as_found(checkpoint, origin_for(checkpoint, os.fspath(origin_hf_dir))))

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Annotated
@@ -14,18 +15,22 @@ from ckptjobs.core.progress import progress
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.values import gap
 from ckptjobs.models import fp8
-from ckptjobs.tools import opening
+from ckptjobs.trainers import runs
 from ckptjobs.trainers.huggingface import folder as hf
-from ckptjobs.trainers.huggingface import origins
-from ckptjobs.trainers.huggingface.expected import Target, is_derived
+from ckptjobs.trainers.huggingface.export import as_found
+from ckptjobs.trainers.huggingface.origin import Origin, is_derived, open_model
+from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
+from ckptjobs.trainers.trainer import Checkpoint
 
 
 class Options(options.Options):
+    example = "runs/dense/iter_0002000 hf/dense"
+
     a: Annotated[options.Folder, options.Positional]
     """A checkpoint in any format. Name an iteration's folder for another than the tracker's."""
     b: Annotated[options.Folder, options.Positional]
     """The checkpoint to compare it with."""
-    origin_hf_dir: options.Origin | None = None
+    origin_hf_dir: options.ModelName | None = None
     """The model whose names both are compared under. Needed where their formats differ and neither has a config."""
     prefix: str | None = None
     """What the model's names begin with in an FSDP checkpoint that holds several models."""
@@ -47,33 +52,52 @@ class Finding:
         return -(math.inf if self.largest is None else self.largest), natural(self.name)
 
 
-def _under_one_naming(one: opening.Checkpoint, other: opening.Checkpoint, chosen: Options) -> list[dict[str, Lazy]]:
-    sides = (one, other)
-    models = [hf.Model(side.save.folder) if hf.CONFIG in side.save.names else None for side in sides]
-    origin = origins.open_model(chosen.origin_hf_dir) if chosen.origin_hf_dir else models[0] or models[1]
-    if origin is None or (one.kind == other.kind != "hf" and not chosen.origin_hf_dir):
-        if one.kind != other.kind or one.tensors.keys().isdisjoint(other.tensors):
-            cause = f"its tensors ({one.kind}) are named otherwise than those of {chosen.b} ({other.kind})"
-            raise Refusal(chosen.a, cause, "Pass --origin-hf-dir, to compare both under Hugging Face's names.")
-        return [dict(side.tensors) for side in sides]
-    target = Target(origin, chosen.trust_remote_code)
-    named = [dict(side.as_hf(target, chosen.prefix)) for side in sides]
+def _own_model(checkpoint: Checkpoint) -> hf.Model | None:
+    return hf.Model(checkpoint.save.folder) if hf.CONFIG in checkpoint.save.names else None
+
+
+def _under_origins_names(sides: Sequence[Checkpoint], origin: Origin, prefix: str | None) -> list[dict[str, Lazy]]:
+    """Block FP8 is dequantised if only one side has it."""
+    named = [dict(as_found(side, origin, prefix)) for side in sides]
     scaled = [any(name.endswith(fp8.SCALE) for name in tensors) for tensors in named]
-    for index, model in enumerate(models):
+    for index, model in enumerate(map(_own_model, sides)):
         if model and scaled[index] and not all(scaled):
             named[index] = fp8.dequantized(named[index], model.config, model.name)
-    if uneven := named[0].keys() ^ named[1].keys():
-        tied = target.by_headers(with_packed=True).tied
-        if not uneven <= tied.keys() and one.kind != other.kind:
-            tied = target.by_transformers().tied
-        for tensors in named:
-            for pair in tied.items():
-                for copy, kept in (pair, pair[::-1]):
-                    if copy in uneven and kept in tensors:
-                        tensors.setdefault(copy, tensors[kept])
-            for name in [name for name in uneven & tensors.keys() if is_derived(name, tensors[name])]:
-                del tensors[name]
     return named
+
+
+def _even_out(tensors: dict[str, Lazy], uneven: set[str], tied: Mapping[str, str]) -> None:
+    """Of the names that one side lacks, supply the tied ones and forget the tables that a model computes."""
+    for copy, kept in tied.items():
+        for name, other in ((copy, kept), (kept, copy)):
+            if name in uneven and other in tensors:
+                tensors.setdefault(name, tensors[other])
+    for name in uneven & tensors.keys():
+        if is_derived(name, tensors[name]):
+            del tensors[name]
+
+
+def _under_one_naming(chosen: Options) -> tuple[list[Checkpoint], list[dict[str, Lazy]]]:
+    (trainer, one), (other_trainer, other) = runs.open_any(chosen.a), runs.open_any(chosen.b)
+    sides, alike = [one, other], trainer is other_trainer
+    if chosen.origin_hf_dir:
+        model: hf.Model | None = open_model(chosen.origin_hf_dir)
+    else:
+        model = None if alike and trainer is not HUGGING_FACE else _own_model(one) or _own_model(other)
+    if model is None:
+        if one.state.weights.keys().isdisjoint(other.state.weights):
+            cause = f"its tensors ({one.format}) are named otherwise than those of {chosen.b} ({other.format})"
+            raise Refusal(chosen.a, cause, "Pass --origin-hf-dir, to compare both under Hugging Face's names.")
+        return sides, [dict(side.state.weights) for side in sides]
+    origin = Origin(model, chosen.trust_remote_code)
+    named = _under_origins_names(sides, origin, chosen.prefix)
+    uneven = named[0].keys() ^ named[1].keys()
+    tied = origin.by_headers(with_packed=True).tied
+    if not uneven <= tied.keys() and not alike:
+        tied = origin.by_transformers().tied
+    for tensors in named:
+        _even_out(tensors, uneven, tied)
+    return sides, named
 
 
 def _compare(name: str, one: Lazy | None, other: Lazy | None, reader: Reader, kind: str = "values") -> Finding | None:
@@ -85,7 +109,7 @@ def _compare(name: str, one: Lazy | None, other: Lazy | None, reader: Reader, ki
         found = gap(one, other, reader)
     except Corrupt as error:
         return Finding(name, "corrupt", f"{error.where}: {error.cause}")
-    types = f" ({one.dtype} against {other.dtype})" * (one.dtype is not other.dtype)
+    types = "" if one.dtype is other.dtype else f" ({one.dtype} against {other.dtype})"
     if found.count:
         detail = f"{found.count:,} of {math.prod(one.shape):,} values differ, by up to {found.largest:.3g}{types}"
         return Finding(name, kind, detail, found.largest)
@@ -102,15 +126,14 @@ def _unfinished_checks(reader: Reader) -> Iterator[Finding]:
 
 
 def _findings(chosen: Options) -> tuple[int, list[Finding]]:
-    sides = opening.read(chosen.a), opening.read(chosen.b)
-    ours, theirs = _under_one_naming(*sides, chosen)
+    sides, (ours, theirs) = _under_one_naming(chosen)
     pairs = [(name, ours.get(name), theirs.get(name), "values") for name in ours | theirs]
     count = len(pairs)
     for letter, side in zip("AB", sides, strict=True):
-        for name, copies in side.copies().items():
-            pairs += [
-                (f"{name} (copy {n} in {letter})", side.tensors[name], t, "copies") for n, t in enumerate(copies, 1)
-            ]
+        numbers: Counter[str] = Counter()
+        for name, used, copy in side.state.replicas:
+            numbers[name] += 1
+            pairs.append((f"{name} (copy {numbers[name]} in {letter})", used, copy, "copies"))
 
     def compare(pair: tuple[str, Lazy | None, Lazy | None, str]) -> Finding | None:
         finding = _compare(*pair[:3], reader, pair[3])

@@ -7,22 +7,20 @@ from math import prod
 from pathlib import Path
 from typing import Annotated, Any
 
+from ckptjobs import jobs
 from ckptjobs.core import options, receipt
 from ckptjobs.core.errors import in_units, natural
-from ckptjobs.tools import opening
 from ckptjobs.trainers import runs
+from ckptjobs.trainers.huggingface import run_settings
+from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
+from ckptjobs.trainers.trainer import Checkpoint, Trainer
 
-_COMMANDS = {
-    "fsdp": "fsdp-to-hf --input-dir {} --origin-hf-dir ORIGIN --output-dir OUT",
-    "megatron": "megatron-to-hf --load {} --hf-checkpoint ORIGIN --output-dir OUT",
-    "megatron-llm": "permute-qkv --input-dir {} --output-dir OUT",
-    "sat": "sat-reshard --input-folder {} --output-folder OUT --target-tp N",
-    "hf": "hf-to-dcp --input-dir {} --output-dir OUT",
-}
 _DEGREES = ("tp", "pp", "ep", "ranks")
 
 
 class Options(options.Options):
+    example = "runs/dense --tensors"
+
     path: Annotated[options.Folder, options.Positional]
     """A run's folder, an iteration's folder or a Hugging Face model."""
     iteration: options.IterationOption | None = None
@@ -33,17 +31,25 @@ class Options(options.Options):
     """Print JSON."""
 
 
-def _command(found: opening.Checkpoint, chosen: Options, form: str) -> str | None:
-    if form == "peft":
-        return None
-    command = "ckptjobs " + _COMMANDS[found.kind].format(shlex.quote(str(chosen.path)))
-    return command if chosen.iteration is None else f"{command} --iteration {chosen.iteration}"
+def _command(trainer: Trainer, checkpoint: Checkpoint, chosen: Options) -> str:
+    words = ["ckptjobs", trainer.job, "--input-dir", str(chosen.path), "--output-dir", "OUT"]
+    if trainer.job != "convert":
+        words += ["--target-tp", "N"] if jobs.options_of(trainer.job).takes_target_tp({}) else []
+    elif not run_settings.saved_model(checkpoint.surroundings):
+        words += ["--origin-hf-dir", "ORIGIN"]
+    elif trainer is HUGGING_FACE:
+        words += ["--to", "dcp"]
+    if checkpoint.format == "peft":
+        words += ["--lora", "merge", "--fill-from-origin", "*"]
+    if chosen.iteration is not None:
+        words += ["--iteration", str(chosen.iteration)]
+    return shlex.join(words)
 
 
 def _facts(chosen: Options) -> dict[str, Any]:
-    found = opening.read(chosen.path, chosen.iteration)
+    trainer, found = runs.open_any(chosen.path, chosen.iteration)
     described = found.describe()
-    model = described.get("model") or found.tensors
+    model = described.model
     by_dtype: Counter[str] = Counter()
     for tensor in model.values():
         by_dtype[tensor.dtype.name] += prod(tensor.shape)
@@ -51,17 +57,18 @@ def _facts(chosen: Options) -> dict[str, Any]:
     saves = runs.saves(chosen.path) if found.save.home != chosen.path else []
     facts = {
         "path": str(found.save.folder),
-        "format": described["format"],
+        "trainer": trainer.name,
+        "format": described.format,
         "iteration": found.save.iteration,
         "iterations": [{"iteration": save.iteration, "finished": save.finished} for save in saves],
-        **{degree: described.get(degree) for degree in _DEGREES},
-        "family": described.get("family"),
+        **{degree: getattr(described, degree) for degree in _DEGREES},
+        "family": described.family,
         "parameters": by_dtype.total(),
         "dtypes": dict(by_dtype.most_common()),
         "model_bytes": sum(tensor.nbytes for tensor in model.values()),
-        "optimizer_bytes": described.get("optimizer_bytes", 0),
+        "optimizer_bytes": described.optimizer_bytes,
         "written_by": made and made.job,
-        "command": _command(found, chosen, described["format"]),
+        "command": _command(trainer, found, chosen),
     }
     if chosen.tensors:
         names = sorted(model, key=natural)
@@ -75,7 +82,7 @@ def _show(facts: dict[str, Any]) -> None:
     saves = [f"{save['iteration']}{'' if save['finished'] else ' (unfinished)'}" for save in facts["iterations"]]
     rows = {
         "path": Path(facts["path"]),
-        "format": facts["format"],
+        "format": f"{facts['format']} ({facts['trainer']})",
         "iteration": facts["iteration"],
         "iterations": ", ".join(saves) or None,
         "degrees": ", ".join(f"{name} {facts[name]}" for name in _DEGREES if facts[name]) or None,

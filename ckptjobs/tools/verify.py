@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from xxhash import xxh3_128
 
-from ckptjobs.core import engine, options, receipt
+from ckptjobs.core import engine, options, receipt, storage
 from ckptjobs.core.errors import Corrupt, Difference, Refusal, log, some
 from ckptjobs.core.progress import progress
-from ckptjobs.core.reader import BLOCK, Reader
+from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import named_by
-from ckptjobs.core.storage import files_under
 from ckptjobs.core.values import blocks, cast, same_bits
-from ckptjobs.tools import opening
+from ckptjobs.trainers import runs
 from ckptjobs.trainers.huggingface import folder as hf
-from ckptjobs.trainers.huggingface import origins
+from ckptjobs.trainers.huggingface.origin import open_model
 
 
 class Options(options.Options):
+    example = "hf/dense --values"
+
     output: Annotated[options.Folder, options.Positional]
     """A folder that ckptjobs wrote."""
     values: bool = False
@@ -34,18 +34,14 @@ class Options(options.Options):
 def _file_faults(folder: Path, written: receipt.Receipt) -> list[str]:
     def fault(name: str) -> str | None:
         path, noted = named_by(folder / receipt.NAME, name), written.files[name]
-        if not path.is_file():
+        if not storage.is_file(path):
             return f"{name} is missing"
-        if (size := path.stat().st_size) != noted["size"]:
+        size = storage.size_under(path)
+        if size != noted["size"]:
             return f"{name} has {size} bytes, not {noted['size']}"
-        digest = xxh3_128()
-        with open(path, "rb", buffering=0) as file:
-            while data := file.read(BLOCK):
-                digest.update(data)
-                advance(len(data))
-        return (
-            None if digest.hexdigest() == noted["xxh128"] else f"{name} has another checksum than it was written with"
-        )
+        is_intact = receipt.file_checksum(path) == noted["xxh128"]
+        advance(size)
+        return None if is_intact else f"{name} has another checksum than it was written with"
 
     total = sum(noted["size"] for noted in written.files.values())
     with progress("verify", total) as advance, ThreadPoolExecutor(engine.default_workers()) as pool:
@@ -53,17 +49,18 @@ def _file_faults(folder: Path, written: receipt.Receipt) -> list[str]:
 
 
 def _value_faults(folder: Path, written: receipt.Receipt) -> Iterator[str]:
-    tensors = opening.read(folder).tensors
+    tensors = runs.open_any(folder)[1].state.weights
     with Reader() as reader, np.errstate(invalid="ignore"):
         for name, tensor in tensors.items():
             if tensor.dtype.floating:
                 finite = (np.isfinite(block.view(tensor.dtype.numeric)) for block in blocks(tensor, reader))
                 if count := sum(mask.size - int(np.count_nonzero(mask)) for mask in finite):
                     yield f"{name} has {count} NaN or infinite values"
-    if not (name := written.details.get("origin", "")):
+    name = written.details.get("origin", "")
+    if not name:
         return
     try:
-        stored = origins.open_model(name).require_tensors("nothing can be compared")
+        stored = open_model(name).require_tensors("nothing can be compared")
     except Refusal as refusal:
         log.warning("not compared with the origin: %s: %s", refusal.where, refusal.cause)
         return
@@ -79,7 +76,7 @@ def check(folder: Path, *, values: bool, load: bool, trust_remote_code: bool | N
         raise Difference(str(error)) from None
     if written is None:
         raise Refusal(folder, f"it has no {receipt.NAME}", "Name a folder that ckptjobs wrote.")
-    if added := [name for name in files_under(folder) if name not in written.files and name != receipt.NAME]:
+    if added := [name for name in storage.files_under(folder) if name not in written.files and name != receipt.NAME]:
         log.info("%s: these files were added later, and are not checked: %s", folder, some(added))
     faults = _file_faults(folder, written)
     if values and not faults:
@@ -93,11 +90,13 @@ def check(folder: Path, *, values: bool, load: bool, trust_remote_code: bool | N
         faults += forward_faults(hf.Model(folder), bool(trusted))
     if faults:
         raise Difference("\n  ".join([f"{folder}: it fails the check:", *faults]))
-    log.info("%s: %d files are as they were written%s", folder, len(written.files), "; values are sound" * values)
+    sound = "; values are sound" if values else ""
+    log.info("%s: %d files are as they were written%s", folder, len(written.files), sound)
 
 
 def main(chosen: Options) -> int:
-    if chosen.load and (chosen.output / receipt.NAME).exists() and not (chosen.output / hf.CONFIG).exists():
+    names = storage.names(chosen.output)
+    if chosen.load and receipt.NAME in names and hf.CONFIG not in names:
         raise Refusal(chosen.output, "it is no Hugging Face model, so transformers cannot load it", "Leave out --load.")
     check(chosen.output, values=chosen.values, load=chosen.load, trust_remote_code=chosen.trust_remote_code)
     return 0

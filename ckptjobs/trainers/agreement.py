@@ -1,9 +1,10 @@
-"""Ranks of one save agree on some facts. Where they do not, the folder is a mix of saves."""
+"""The facts in ranks' pickles. Ranks of one save agree on them, and where they do not the folder is a mix of saves."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.receipt import Iteration
 
 
 def brief(value: object) -> str:
@@ -11,6 +12,16 @@ def brief(value: object) -> str:
     if isinstance(value, int) and value.bit_length() > 64:
         return "a huge number"
     return str(value)[:100] if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
+
+
+def dotted(keys: Iterable[object]) -> str:
+    """The keys and indices that lead to a value in a pickle, as one name."""
+    return ".".join(key if type(key) is str else brief(key) for key in keys)
+
+
+def iteration_in(value: object) -> Iteration:
+    """The iteration that a rank's file states. Without one it counts as where training starts from."""
+    return value if type(value) is int and 0 < value < 10**18 else "release"
 
 
 def disagreement(values: Mapping[str, str]) -> str:

@@ -1,196 +1,198 @@
-"""A training run's folder: which iterations it has, which are finished, and which one is meant.
-
-Only names and file times are looked at, so this is cheap enough to ask about thousands of iterations.
-"""
+"""A training run's folder: which saves it has, which are finished, and which one the user means."""
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from xxhash import xxh3_64_hexdigest
-
 from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.receipt import Iteration, Source
-
-TRACKER = "latest_checkpointed_iteration.txt"
-SAT_TRACKER = "latest"
-
-_ITERATION_FOLDER = re.compile(r"(?:iter_|step[-_]|global_step_?|checkpoint[-_])?([0-9]{1,18})|release")
-_MODEL_FOLDERS = ("model", "actor", "pytorch_model_fsdp_0")  # slime, verl, accelerate
-_DCP_INDEX = re.compile(r"(__[0-9]+)?\.metadata")
-_RANK_OR_SHARD = re.compile(
-    r"mp_rank_[0-9_]+(model_states\.pt)?|model_world_size_.*\.pt|.*\.safetensors|pytorch_model.*\.bin"
-)
-_VERL_RANK = re.compile(r"model_world_size_([0-9]+)_rank_[0-9]+\.pt")
+from ckptjobs.core.receipt import Iteration
+from ckptjobs.trainers import registry
+from ckptjobs.trainers.registry import TRAINERS
+from ckptjobs.trainers.save import TRACKER, Save, megatron_folder, order, tracker_text
+from ckptjobs.trainers.trainer import Checkpoint, Trainer
 
 
 def iteration_of(name: str) -> Iteration | None:
-    """The iteration that a folder's name gives, if it gives one."""
-    match = _ITERATION_FOLDER.fullmatch(name)
-    return None if not match else "release" if match[1] is None else int(match[1])
-
-
-def order(iteration: Iteration | None) -> int:
-    """A sort key. `release` is where training starts from."""
-    return iteration if isinstance(iteration, int) else -1
-
-
-def megatron_folder(iteration: Iteration) -> str:
-    return iteration if iteration == "release" else f"iter_{iteration:07d}"
-
-
-def _names(folder: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-
-
-@dataclass(frozen=True)
-class Save:
-    """One saved checkpoint, finished or not."""
-
-    home: Path
-    """The iteration's folder, or whichever folder the user named."""
-    iteration: Iteration | None = None
-    root: Path | None = None
-    """The run's folder, where the tracker lies, if `home` is an iteration of a run."""
-    ahead: bool = False
-    """The run's tracker has not reached this iteration."""
-
-    @cached_property
-    def folder(self) -> Path:
-        """Where the model's files are: `home`, or the subfolder in which the trainer puts them."""
-        inside = (self.home / name for name in _MODEL_FOLDERS if name in self._names_at_home)
-        own = any(map(_DCP_INDEX.fullmatch, self._names_at_home))
-        return self.home if own else next(filter(Path.is_dir, inside), self.home)
-
-    @cached_property
-    def _names_at_home(self) -> list[str]:
-        return _names(self.home)
-
-    @cached_property
-    def names(self) -> list[str]:
-        """What `folder` holds."""
-        return self._names_at_home if self.folder == self.home else _names(self.folder)
-
-    @cached_property
-    def _witnesses(self) -> list[str]:
-        """The files that every save writes anew: DCP's index, which comes last, or else each rank's file."""
-        indexes = [name for name in self.names if _DCP_INDEX.fullmatch(name)]
-        if indexes or any(name.endswith(".distcp") for name in self.names):
-            return indexes
-        found = []
-        for name in filter(_RANK_OR_SHARD.fullmatch, self.names):
-            inside = [] if "." in name else _names(self.folder / name)
-            found += [name] if "." in name else [f"{name}/{file}" for file in inside if file.startswith("model_")]
-        return found
-
-    @property
-    def finished(self) -> bool:
-        """Whether the trainer is done with this save, as far as names can show."""
-        ranks = [int(match[1]) for match in map(_VERL_RANK.fullmatch, self.names) if match]
-        return bool(self._witnesses) and not self.ahead and len(ranks) >= max(ranks, default=0)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Changes when the iteration is saved again. It survives a move, and a copy that keeps file times."""
-        facts = []
-        for name in self._witnesses:
-            try:
-                status = os.stat(os.path.join(self.folder, name))
-            except FileNotFoundError:
-                continue
-            facts.append((name, status.st_size, status.st_mtime_ns))
-        return xxh3_64_hexdigest(ascii(facts).encode())
-
-    @cached_property
-    def saved_at(self) -> float | None:
-        """When the trainer wrote it, by the files that make its fingerprint."""
-        found = (storage.status(self.folder / name) for name in self._witnesses)
-        return max((file.st_mtime for file in found if file), default=None)
-
-    def source(self) -> Source:
-        """For the receipt. Ask before reading the checkpoint, so that a later save shows as a change."""
-        return Source(os.path.abspath(self.folder), self.iteration, self.fingerprint)
-
-
-def tracked(root: Path) -> Iteration | None:
-    """The iteration that the run's tracker names, or None if it has no tracker."""
-    for tracker in (root / TRACKER, root / SAT_TRACKER):
-        if tracker.is_file():
-            with open(tracker, encoding="utf-8-sig", errors="replace") as file:
-                text = file.read(100).strip()
-            if (iteration := iteration_of(text)) is None:
-                fix = "Write the iteration's number or `release` into it, or pass --iteration."
-                raise Refusal(tracker, f"this tracker holds {text!r}, which is no iteration", fix)
-            return iteration
+    """The iteration that a save's name gives, if it gives one."""
+    if name == "release":
+        return "release"
+    for trainer in TRAINERS:
+        for pattern in trainer.save_names:
+            if match := re.fullmatch(pattern, name):
+                return int(match[1])
     return None
 
 
-def _iteration_folders(root: Path) -> dict[Iteration, Path]:
-    found = ((iteration_of(name), root / name) for name in _names(root))
-    return {iteration: path for iteration, path in found if iteration is not None and path.is_dir()}
+def _iteration_inside(home: Path) -> Iteration | None:
+    found = (trainer.iteration_inside(home) for trainer in TRAINERS)
+    return next((iteration for iteration in found if iteration is not None), None)
 
 
-def _is_ahead(iteration: Iteration | None, latest: Iteration | None) -> bool:
-    return latest is not None and order(iteration) > order(latest)
+def _modified(path: Path) -> int:
+    status = storage.status(path)
+    return status.st_mtime_ns if status else 0
+
+
+class _Run:
+    """A folder, seen as a run. It may be none."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @cached_property
+    def names(self) -> list[str]:
+        return storage.names(self.root)
+
+    @cached_property
+    def tracker(self) -> Path | None:
+        names = dict.fromkeys([TRACKER, *(name for trainer in TRAINERS for name in trainer.trackers)])
+        return next(filter(storage.is_file, (self.root / name for name in names)), None)
+
+    @cached_property
+    def _tracker_text(self) -> str | None:
+        return tracker_text(self.tracker) if self.tracker else None
+
+    @cached_property
+    def tracked(self) -> Iteration | None:
+        """The iteration that the tracker names, or None if there is no tracker."""
+        text = self._tracker_text
+        if self.tracker is None or text is None:
+            return None
+        iteration = iteration_of(text)
+        if iteration is None and text in self.names:
+            iteration = _iteration_inside(self.root / text)
+        if iteration is None:
+            fix = "Write the iteration's number or `release` into it, or pass --iteration."
+            raise Refusal(self.tracker, f"this tracker holds {text!r}, which is no iteration", fix)
+        return iteration
+
+    @cached_property
+    def homes(self) -> dict[Iteration, Path]:
+        """Each iteration's folder or file, oldest first.
+
+        Of several for one iteration, the tracker's counts, else one with the number in its name, else the newest.
+        """
+        numbered: dict[Iteration, list[Path]] = {}
+        others: dict[Iteration, list[Path]] = {}
+        for name in self.names:
+            home, iteration = self.root / name, iteration_of(name)
+            if iteration is not None:
+                if "." in name or storage.is_dir(home):
+                    numbered.setdefault(iteration, []).append(home)
+            elif (iteration := _iteration_inside(home)) is not None:
+                kind = numbered if name == self._tracker_text else others
+                kind.setdefault(iteration, []).append(home)
+        found = others | numbered
+        return {iteration: self._best(found[iteration]) for iteration in sorted(found, key=order)}
+
+    def _best(self, homes: Sequence[Path]) -> Path:
+        if len(homes) == 1:
+            return homes[0]
+        return max(homes, key=lambda home: (home.name == self._tracker_text, _modified(home)))
+
+    def saves(self) -> list[Save]:
+        found, previous = [], None
+        for iteration, home in self.homes.items():
+            found.append(Save(TRAINERS, home, iteration, self.root, self.is_ahead(iteration), previous))
+            previous = home
+        return found
+
+    def is_ahead(self, iteration: Iteration) -> bool:
+        return self.tracked is not None and order(iteration) > order(self.tracked)
+
+    def save_at(self, iteration: Iteration | None) -> Save:
+        """That iteration, else the tracker's, else the newest that is finished."""
+        listed = some(home.name for home in reversed(self.homes.values()))
+        there = f"The iterations here are {some(reversed(self.homes))} ({listed})." if listed else "There is none here."
+        wanted = self.tracked if iteration is None else iteration
+        if wanted is None:
+            newest = next((save for save in reversed(self.saves()) if save.finished), None)
+            if newest is None:
+                raise Refusal(self.root, "no save is finished", f"Wait for one, or pass --iteration. {there}")
+            return newest
+        if wanted in self.homes:
+            return Save(TRAINERS, self.homes[wanted], wanted, self.root)
+        if iteration is not None:
+            cause = f"--iteration asks for {wanted}, but there is no such save"
+        else:
+            cause = f"its tracker names {self._tracker_text}, but there is no such save"
+        if self.tracker and self.tracker.name == TRACKER:
+            cause += f" ({megatron_folder(wanted)})"
+        raise Refusal(self.root, cause, f"Choose one with --iteration. {there}")
 
 
 def saves(root: Path) -> list[Save]:
-    """The iterations in a run's folder, oldest first. Empty if the folder is no run."""
-    folders = _iteration_folders(root)
-    latest = tracked(root) if folders else None
-    return [Save(folders[at], at, root, _is_ahead(at, latest)) for at in sorted(folders, key=order)]
+    """The saves in a run's folder, oldest first. Empty if the folder is no run."""
+    return _Run(root).saves()
 
 
 def at(path: Path) -> Save:
-    """The save that a path names directly: an iteration's folder, its model folder, or any other folder."""
-    whole = Path(os.path.abspath(path))
-    home = whole.parent if whole.name in _MODEL_FOLDERS else whole
+    """The save that a path names directly: an iteration's folder or file, a part of one, or anything else."""
+    home = Path(os.path.abspath(path))
+    is_part = any(home.name in trainer.model_folders for trainer in TRAINERS)
+    if is_part or (iteration_of(home.name) is None and iteration_of(home.parent.name) is not None and home.suffix):
+        home = home.parent
     iteration = iteration_of(home.name)
+    if iteration is None and storage.is_link(home):  # such as `LATEST`
+        iteration = iteration_of(storage.link_target(home).name)
     if iteration is None:
-        return Save(path)
+        iteration = _iteration_inside(home)
+    if iteration is None:
+        return Save(TRAINERS, path)
+    save = Save(TRAINERS, path, iteration, home.parent)
     try:
-        latest = tracked(home.parent)
-    except Refusal:  # the user has chosen already, so a spoilt tracker is in nobody's way
-        latest = None
-    return Save(path, iteration, home.parent, _is_ahead(iteration, latest))
+        return replace(save, ahead=_Run(home.parent).is_ahead(iteration))
+    except (Refusal, PermissionError):  # the user has chosen already, so the run's folder is in nobody's way
+        return save
 
 
-def choose(path: Path, iteration: Iteration | None = None, *, tracker: str | None = None) -> Save:
-    """The save that the user means: `iteration` or the tracker's if `path` is a run, and else `path` itself.
+def choose(path: Path, iteration: Iteration | None = None) -> Save:
+    """The save that the user means: one of a run's if `path` is a run, and else `path` itself."""
+    if not storage.exists(path):
+        raise Refusal(path, "there is no such folder", "Name the checkpoint's folder.")
+    direct, run = at(path), _Run(path)
+    if run.homes:
+        is_run = run.tracker is not None or iteration in run.homes or not direct.finished
+    else:
+        is_run = TRACKER in run.names and not direct.finished
+    if is_run:
+        return run.save_at(iteration)
+    if iteration not in (None, direct.iteration):
+        what = "no run's folder" if direct.iteration is None else f"iteration {direct.iteration}"
+        cause = f"this is {what}, so it has no iteration {iteration}"
+        raise Refusal(path, cause, "Name the run, or leave out --iteration.")
+    return direct
 
-    A run without a tracker gives its newest finished save, unless the trainer always writes the named `tracker`.
-    """
-    if not path.is_dir():
-        raise Refusal(
-            path, "this is a file" if path.exists() else "there is no such folder", "Name the checkpoint's folder."
-        )
-    direct, folders = at(path), _iteration_folders(path)
-    is_run = (path / TRACKER).exists() or (folders and (iteration in folders or (path / SAT_TRACKER).exists()))
-    if (direct.finished and not (is_run and folders)) or not (is_run or folders):
-        if iteration not in (None, direct.iteration):
-            cause = (
-                f"this is iteration {direct.iteration}" if direct.iteration is not None else "this is no run's folder"
-            )
-            raise Refusal(
-                path, f"{cause}, so it has no iteration {iteration}", "Name the run, or leave out --iteration."
-            )
-        return direct
-    there = f"The iterations here are {some(sorted(folders, key=order, reverse=True)) or 'none'}."
-    wanted = tracked(path) if iteration is None else iteration
-    if wanted is None:
-        whole = [save for save in saves(path) if save.finished]
-        if tracker or not whole:
-            cause = f"it has no `{tracker}`, which names the finished iteration" if tracker else "no save is finished"
-            raise Refusal(path, cause, f"Pass --iteration. {there}")
-        return whole[-1]
-    if wanted not in folders:
-        asker = "its tracker names" if iteration is None else "--iteration asks for"
-        name = str(wanted) if tracker == SAT_TRACKER else megatron_folder(wanted)
-        raise Refusal(path, f"{asker} {wanted}, but there is no folder {name}", f"Choose one with --iteration. {there}")
-    return Save(folders[wanted], wanted, path)
+
+def _recognised(path: Path, iteration: Iteration | None, accepted: Sequence[Trainer]) -> tuple[Trainer, Save]:
+    save = choose(path, iteration)
+    _ = save.source  # taken before anything is read, so that a later save shows as a change
+    trainer = registry.trainer_of(save, accepted)
+    if trainer.needs_tracker and iteration is None and save.home != path and not _Run(path).tracker:
+        cause = f"it has no `{trainer.trackers[0]}`, which names the finished iteration"
+        raise Refusal(path, cause, f"Pass --iteration. The iterations here are {some(reversed(_Run(path).homes))}.")
+    return trainer, save
+
+
+def choose_for(trainer: Trainer, path: Path, iteration: Iteration | None) -> Save:
+    """For a job that reads one trainer's files itself. Another trainer's save is refused."""
+    return _recognised(path, iteration, [trainer])[1]
+
+
+def open_for_job(
+    path: Path, iteration: Iteration | None, accepted: Sequence[Trainer] = ()
+) -> tuple[Trainer, Checkpoint]:
+    """Choose, recognise and read. `accepted` are the trainers that the job reads, if not all."""
+    trainer, save = _recognised(path, iteration, accepted)
+    return trainer, trainer.read(save)
+
+
+def open_any(path: Path, iteration: Iteration | None = None) -> tuple[Trainer, Checkpoint]:
+    """For a tool, which writes nothing, and so may take the newest save of a run that has lost its tracker."""
+    save = choose(path, iteration)
+    trainer = registry.trainer_of(save)
+    return trainer, trainer.read(save)

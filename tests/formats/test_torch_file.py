@@ -116,7 +116,7 @@ def test_a_pickle_that_calls_os_system_runs_nothing(tmp_path):
 
     assert torch_file.read(tmp_path / "in.pt").tree["w"].shape == (2,)
     with pytest.raises(Refusal, match="not the index"):
-        dcp.Checkpoint(tmp_path)
+        dcp.Contents(tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -126,11 +126,11 @@ def test_a_pickle_that_calls_os_system_runs_nothing(tmp_path):
 def test_a_tiny_pickle_cannot_ask_for_gigabytes(tmp_path, data):
     (tmp_path / ".metadata").write_bytes(data)
     with pytest.raises(Refusal, match=r"memo index|ends too soon"):
-        dcp.Checkpoint(tmp_path)
+        dcp.Contents(tmp_path)
 
 
 def test_dcp_is_read_as_torch_wrote_it_and_written_as_torch_reads_it(tmp_path):
-    found = dcp.Checkpoint(save_dcp({"model": tensors(), "step": 7}, tmp_path / "in", thread_count=2))
+    found = dcp.Contents(save_dcp({"model": tensors(), "step": 7}, tmp_path / "in", thread_count=2))
     assert_reads_as(found, {f"model.{name}": tensor for name, tensor in tensors().items()})
     assert (found.objects, found.load("step"), found.paths["model.view"]) == (["step"], 7, ("model", "view"))
 
@@ -152,7 +152,7 @@ def test_a_name_in_the_index_cannot_lead_outside_the_checkpoint(tmp_path, name):
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
 
     with pytest.raises(Refusal, match="outside the checkpoint"):
-        dcp.Checkpoint(folder)
+        dcp.Contents(folder)
 
 
 def test_safetensors_agree_with_the_library_both_ways(tmp_path):
@@ -171,9 +171,9 @@ def test_safetensors_agree_with_the_library_both_ways(tmp_path):
 def test_chunks_of_one_size_keep_their_own_strides_and_crcs(tmp_path):
     want = {f"w{n}": torch.randn(6, 6).t() if n % 3 == 2 else torch.randn(6, 6) for n in range(8)}
     folder = save_dcp(want, tmp_path / "in")
-    assert_reads_as(dcp.Checkpoint(folder), want)
+    assert_reads_as(dcp.Contents(folder), want)
 
     data, raw = (folder / "__0_0.distcp").read_bytes(), want["w7"].numpy().tobytes()
     (folder / "__0_0.distcp").write_bytes(data.replace(raw, raw[::-1]))
     with pytest.raises(Refusal, match="w7 is corrupt"):
-        assert_reads_as(dcp.Checkpoint(folder), want)
+        assert_reads_as(dcp.Contents(folder), want)

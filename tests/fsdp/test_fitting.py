@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 import ckptjobs
-from ckptjobs.jobs.hf_to_dcp import PLAIN_CLASSES
+from ckptjobs.trainers.huggingface.origin import PLAIN_CLASSES
 from tests.fsdp.trainers import saved_pair
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok, randomized, save_dcp
 
@@ -164,16 +164,16 @@ def test_tied_weights_that_differ_in_one_bit_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16", "float16", "origin"])
-def test_a_cast_rounds_as_torch_does_and_spares_router_biases(tmp_path, dtype):
+def test_a_cast_rounds_as_torch_does_and_spares_router_biases_and_what_the_origin_keeps_in_float32(tmp_path, dtype):
     model, want = saved_pair(tmp_path, "deepseek_v3", dtype=torch.float32, **DEEPSEEK)
-    stale = {name: t if t.ndim == 1 else t.bfloat16() for name, t in want.items()}
+    stale = {name: t if "kv_a_layernorm" in name else t.bfloat16() for name, t in want.items()}
     save_file(stale, tmp_path / "origin" / "model.safetensors")
     edit_config(tmp_path / "origin", dtype="bfloat16")
 
     result = convert(tmp_path, model.state_dict(), dtype=dtype)
 
     for name, tensor in want.items():
-        if dtype and "e_score_correction_bias" not in name:
+        if dtype and "e_score_correction_bias" not in name and "kv_a_layernorm" not in name:
             want[name] = tensor.to(stale[name].dtype if dtype == "origin" else getattr(torch, dtype))
     assert_same_tensors(hf_weights(tmp_path / "out"), want)
     stated = {None: "float32", "origin": "bfloat16"}.get(dtype, dtype)

@@ -44,7 +44,7 @@ def pickles(home, data):
         for key in range(6):
             archive.writestr(f"a/data/{key}", bytes(256))
     with suppress(ckptjobs.Refusal):
-        _read_some(verl.read(home, [path.name]).tensors.values())
+        _read_some(verl.read(home, [path.name])[0].weights.values())
     _read_and_lay_out(path)
 
 
@@ -66,7 +66,7 @@ def safetensors_headers(home, data):
     tensors = safetensors_file.read(path).tensors
     _read_some(tensors.values())
     safetensors_file.file("out", tensors)
-    _read_some(dcp_safetensors.read(home, [path.name]).values())
+    _read_some(dcp_safetensors.read(home, [path.name])[0].values())
 
 
 def manifest(home, data):

@@ -147,4 +147,4 @@ def test_when_one_process_is_killed_the_other_ends_and_nothing_is_published(tmp_
 
 def test_a_finished_checkpoint_of_another_format_is_refused_with_the_way_round(tmp_path):
     tiny_model().save_pretrained(tmp_path)
-    assert_refused(cli("broadcast-load", input_dir=tmp_path, origin_hf_dir=tmp_path), "no DCP", "hf-to-dcp")
+    assert_refused(cli("broadcast-load", input_dir=tmp_path, origin_hf_dir=tmp_path), "no DCP", "convert --to dcp")

@@ -97,7 +97,7 @@ def test_flags_are_checked_when_the_checkpoint_has_no_args(trained, run, line):
         ("--dryrun", "--dry-run"),
         ("--rotary-interleave", "--rotary-interleaved"),
         ("-x", "no option"),
-        ("stray", "no option"),
+        ("stray", "unexpected argument"),
     ],
 )
 def test_a_misspelling_is_refused_among_megatrons_flags(trained, run, typed, meant):

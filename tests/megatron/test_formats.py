@@ -14,8 +14,9 @@ import torch
 from torch.distributed.checkpoint import DefaultSavePlanner
 
 from ckptjobs.core.values import same_bits
-from ckptjobs.trainers import megatron, runs
+from ckptjobs.trainers import runs
 from ckptjobs.trainers.megatron import huggingface as megatron_model
+from ckptjobs.trainers.megatron.trainer import MEGATRON
 from tests.helpers import assert_refused, tiny_model, words
 from tests.megatron.writer import EMBEDDING, OUTPUT, save_megatron
 
@@ -96,17 +97,17 @@ def test_the_tracker_chooses_and_ckpt_step_overrides_it(trained, run):
 def test_all_formats_and_degrees_read_as_the_same_named_tensors(trained, tmp_path):
     layouts = [{}, {"format": "legacy", "tp": 2, "pp": 2, "ep": 3, "experts": "sequential"}, {"format": "fsdp_dtensor"}]
     saves = [runs.choose(save_megatron(trained("moe").model, tmp_path / str(n), **x)) for n, x in enumerate(layouts)]
-    first, *others = (megatron_model.tensors(megatron.read(save)) for save in saves)
+    first, *others = (megatron_model.tensors(MEGATRON.read(save).files) for save in saves)
 
     assert first[EMBEDDING].shape == (101, 24)
     for other in others:
         assert other.keys() == first.keys()
         assert all(same_bits(other[name], first[name]) for name in first)
-    assert all(map(megatron.is_megatron, saves))
-    assert not megatron.is_megatron(runs.choose(trained("moe").origin))
+    assert all(map(MEGATRON.recognises, saves))
+    assert not MEGATRON.recognises(runs.choose(trained("moe").origin))
     described = {"format": "legacy", "tp": 2, "pp": 2, "ep": 3, "family": "qwen3_moe", "optimizer_bytes": 0}
-    assert megatron_model.describe(megatron.read(saves[1])) == described
-    assert megatron_model.describe(megatron.read(saves[2]))["optimizer_bytes"] > 4 * sum(
+    assert megatron_model.describe(MEGATRON.read(saves[1]).files) == described
+    assert megatron_model.describe(MEGATRON.read(saves[2]).files)["optimizer_bytes"] > 4 * sum(
         map(torch.numel, trained("moe").model.parameters())
     )
 

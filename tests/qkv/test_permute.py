@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import ckptjobs
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.megatron_llm import trainer as megatron_llm_model
 from tests.helpers import assert_refused, assert_same_bits, assert_same_tensors, cli, ok, snapshot
 from tests.qkv.comparing import as_torch, assert_same_trees
 from tests.qkv.saving import TRACKER, Model, load_trees, rank_trees, save_megatron_llm, save_trees
@@ -236,9 +235,9 @@ def test_sizes_that_do_not_describe_a_tensor_in_memory_raise(sizes):
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_tools_see_the_whole_model_at_any_degrees(tmp_path, tied):
     model = Model(tied=tied)
-    save = runs.choose(save_megatron_llm(tmp_path, tp=2, pp=2, virtual=2, model=model))
+    trainer, checkpoint = runs.open_any(save_megatron_llm(tmp_path, tp=2, pp=2, virtual=2, model=model))
 
-    assert megatron_llm_model.recognises(save) and megatron_llm_model.describe(save)["pp"] == 2
-    assert_same_tensors(as_torch(megatron_llm_model.tensors(save)), {k: t.bfloat16() for k, t in model.whole().items()})
+    assert (trainer.name, checkpoint.describe().pp) == ("Megatron-LLM", 2)
+    assert_same_tensors(as_torch(checkpoint.state.weights), {k: t.bfloat16() for k, t in model.whole().items()})
     copied = [name for name in model.whole() if "layernorm" in name or (tied and "embedding" in name)]
-    assert sorted(megatron_llm_model.copies(save)) == sorted(copied)
+    assert {replica.name for replica in checkpoint.state.replicas} == set(copied)

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.sat import trainer as sat_model
 from tests.helpers import assert_refused, assert_same_tensors
 from tests.qkv.comparing import as_torch
 from tests.sat.saving import LAYER, Model, load_ranks, quantize, save_ranks, save_sat
@@ -55,7 +54,7 @@ def test_a_split_keeps_every_step_and_each_part_keeps_its_ranks_scales(tmp_path,
 
     assert_ranks(reshard(source, 6), tmp_path / "out", want)
 
-    before, after = (as_torch(sat_model.tensors(runs.choose(folder))) for folder in (source, tmp_path / "out"))
+    before, after = (as_torch(runs.open_any(folder)[1].state.weights) for folder in (source, tmp_path / "out"))
     assert_same_tensors(after, before)
 
 

@@ -1,5 +1,6 @@
 import json
 import zipfile
+from collections import Counter
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.sat import trainer as sat_model
 from tests.helpers import assert_refused, assert_same_tensors, cli, ok, snapshot
 from tests.qkv.comparing import as_torch
 from tests.sat.saving import EMBEDDING, LAYER, Model, load_ranks, rank_path, save_ranks, save_sat
@@ -254,10 +254,10 @@ def test_a_config_that_is_not_this_models_is_refused(tmp_path, change):
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_tools_see_the_model_as_one_rank_holds_it(tmp_path, kind):
     model = Model(**MODELS[kind])
-    save = runs.choose(save_sat(tmp_path, 3, model=model))
+    trainer, checkpoint = runs.open_any(save_sat(tmp_path, 3, model=model))
     whole = model.rank(0, 1)
 
-    assert sat_model.recognises(save) and sat_model.describe(save)["tp"] == 3
-    assert_same_tensors(as_torch(sat_model.tensors(save)), whole)
+    assert (trainer.name, checkpoint.describe().tp) == ("SAT", 3)
+    assert_same_tensors(as_torch(checkpoint.state.weights), whole)
     same = [name for name, tensor in model.rank(1, 3).items() if tensor.shape == whole[name].shape]
-    assert {name: len(others) for name, others in sat_model.copies(save).items()} == dict.fromkeys(same, 2)
+    assert Counter(replica.name for replica in checkpoint.state.replicas) == dict.fromkeys(same, 2)

@@ -2,18 +2,22 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Annotated
 
-from ckptjobs.core import exits
+from ckptjobs import jobs
+from ckptjobs.core import exits, storage
 from ckptjobs.core import options as base
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.options import Flags, Folder, Origin, Positional
-from ckptjobs.trainers import runs
+from ckptjobs.core.options import Flags, Folder, ModelName, Positional
+from ckptjobs.trainers import registry, runs
+from ckptjobs.trainers.huggingface import run_settings
+from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
+from ckptjobs.trainers.save import Save
+from ckptjobs.trainers.trainer import Trainer
 
 _STARTER = """\
-# `ckptjobs submit --dry-run` shows what this would do. docs/manifest.md describes every key.
+# `ckptjobs submit --dry-run` shows what this would do. `ckptjobs {job} --help` lists what can go under `options`.
 version: 1
 state_dir: state                  # the ledger and logs, where the nodes can write; paths are relative to this file
 
@@ -37,26 +41,29 @@ runs:
     # keep: {{last: 5, every: 20000}}                # delete this manifest's other outputs
     # after: [sbatch, eval.sbatch, "{{output}}"]     # runs once for each new output
 """
-_ORIGIN_KEYS = {"fsdp-to-hf": "origin_hf_dir", "megatron-to-hf": "hf_checkpoint"}
+_DEGREES = "    target_tp: 1                  # or a list, such as [4, 2]"
+_OUTPUT_BY_DEGREE = "converted/{run}/{iteration}-tp{target_tp}"
 
 
 class Options(base.Options):
+    example = "runs/dense nightly.yaml --origin-hf-dir Qwen/Qwen3-8B"
+
     checkpoint: Annotated[Folder, Positional]
     """A training run's folder, or one checkpoint."""
     manifest: Annotated[Folder, Positional] = Path("ckptjobs.yaml")
     """The file to write. One that exists is never replaced."""
-    origin_hf_dir: Annotated[Origin | None, Flags(("--hf-checkpoint",))] = None
+    origin_hf_dir: Annotated[ModelName | None, Flags(("--hf-checkpoint",))] = None
     """The Hugging Face model that training started from: a folder or a Hub id."""
 
 
-def _job_for(save: runs.Save) -> str | None:
-    signs = {
-        "sat-reshard": r"mp_rank_[0-9]+_model_states\.pt",
-        "megatron-to-hf": r"mp_rank_[0-9_]+|common\.pt|metadata\.json",
-        "fsdp-to-hf": r".*\.metadata|.*\.distcp|model_world_size_.*",
-        "hf-to-megatron": r".*\.safetensors",
-    }
-    return next((job for job, sign in signs.items() if any(re.fullmatch(sign, name) for name in save.names)), None)
+def _newest_known(path: Path) -> tuple[Trainer, Save]:
+    if not storage.exists(path):
+        raise Refusal(path, "there is no such folder", "Name a training run's folder, or one checkpoint.")
+    saves = sorted(runs.saves(path), key=lambda save: save.finished)
+    for save in [*reversed(saves), runs.at(path)]:
+        if trainer := registry.detect(save):
+            return trainer, save
+    raise registry.unknown(runs.at(path))
 
 
 def _quoted(text: str) -> str:
@@ -65,27 +72,35 @@ def _quoted(text: str) -> str:
 
 def _seen_from(manifest: Path, path: Path) -> str:
     """Relative for what lies beside the manifest, so that the two can move together."""
-    path, home = Path(os.path.abspath(path)), manifest.resolve().parent
+    path, home = Path(os.path.abspath(path)), storage.real(manifest).parent
     return os.path.join(".", path.relative_to(home)) if path.is_relative_to(home) else str(path)
 
 
+def _output_and_options(trainer: Trainer, save: Save, origin: str | None) -> tuple[str, str]:
+    if trainer.job != "convert":
+        has_degree = jobs.options_of(trainer.job).takes_target_tp({})
+        return (_OUTPUT_BY_DEGREE, _DEGREES) if has_degree else ("converted/{run}/{iteration}", "")
+    if trainer is HUGGING_FACE and save.iteration is None:  # a model that is to be trained
+        return (
+            _OUTPUT_BY_DEGREE,
+            f"{_DEGREES}\n    options:\n      to: megatron",
+        )
+    lines = ["    options:", "      to: hf                      # or megatron, or dcp"]
+    if origin:
+        lines.append(f"      origin_hf_dir: {_quoted(origin)}    # a folder or a Hub id")
+    return "hf/{run}/{iteration:07d}", "\n".join(lines)
+
+
 def main(options: Options) -> int:
-    folder, manifest = options.checkpoint, options.manifest
-    if not folder.is_dir():
-        raise Refusal(folder, "this is no folder", "Name a training run's folder, or one checkpoint.")
-    if not (job := next(filter(None, map(_job_for, [*reversed(runs.saves(folder)), runs.at(folder)])), None)):
-        fix = "Name the folder that holds the iterations, or start from one of the manifests in jobs/."
-        raise Refusal(folder, "this holds no checkpoint of a format that we know", fix)
-    if job in _ORIGIN_KEYS:
-        origin = options.origin_hf_dir or "/path/to/the/origin"
-        origin = _seen_from(manifest, Path(origin)) if os.path.exists(origin) else origin
-        rest = f"    options:\n      {_ORIGIN_KEYS[job]}: {_quoted(origin)}    # a folder or a Hub id"
-        output = "hf/{run}/{iteration:07d}"
-    else:
-        rest = "    target_tp: 1                  # or a list, such as [4, 2]"
-        output = "converted/{run}/{iteration}-tp{target_tp}"
+    folder, manifest, origin = options.checkpoint, options.manifest, options.origin_hf_dir
+    trainer, save = _newest_known(folder)
+    job = trainer.job
+    lacks_origin = job == "convert" and not origin and not run_settings.saved_model(save.surroundings)
+    if origin and storage.exists(Path(origin)):
+        origin = _seen_from(manifest, Path(origin))
+    output, rest = _output_and_options(trainer, save, "/path/to/the/origin" if lacks_origin else origin)
     text = _STARTER.format(
-        name=_quoted(folder.resolve().name or "run"),
+        name=_quoted(storage.real(folder).name or "run"),
         job=job,
         input=_quoted(_seen_from(manifest, folder).replace("{", "{{").replace("}", "}}")),
         output=output,
@@ -101,6 +116,6 @@ def main(options: Options) -> int:
         ) from None
     except FileExistsError:
         raise Refusal(manifest, "this file exists", "Name another file after the checkpoint's folder.") from None
-    edit = f"Set {_ORIGIN_KEYS[job]} in it, then try" if job in _ORIGIN_KEYS and not options.origin_hf_dir else "Try"
-    print(f"wrote {manifest}, for {job}. {edit}: ckptjobs submit --dry-run {manifest}")
+    edit = "Set origin_hf_dir in it, then try" if lacks_origin else "Try"
+    print(f"wrote {manifest}, for {trainer.name}'s saves. {edit}: ckptjobs submit --dry-run {manifest}")
     return exits.DONE

@@ -6,11 +6,15 @@ from ckptjobs.core.options import Folder, Options, Positional
 
 
 class OnManifest(Options):
+    example = "nightly.yaml"
+
     manifest: Annotated[Folder, Positional]
     """The manifest's YAML file."""
 
 
 class OnRun(OnManifest):
+    example = "nightly.yaml dense 2000"
+
     run: Annotated[str, Positional]
     """The run's name in the manifest."""
 

@@ -8,14 +8,16 @@ from typing import Annotated
 from pydantic import Field
 
 from ckptjobs.core.execute import Context
-from ckptjobs.core.options import Folder, Force, IterationOption, JobOptions, Origin
+from ckptjobs.core.options import Folder, Force, IterationOption, JobOptions, ModelName
 from ckptjobs.core.receipt import Receipt
 
 
 class Options(JobOptions):
+    example = "--input-dir runs/dense --origin-hf-dir base/dense --nproc 4"
+
     input_dir: Folder
     """The checkpoint: a DCP folder, an iteration's folder, or a run's root."""
-    origin_hf_dir: Origin
+    origin_hf_dir: ModelName
     """The model that training began from: a folder or a Hub id. Every rank reads its config."""
     output_dir: Folder | None = None
     """Where to save the model as a DCP checkpoint of the new world size. The default saves nothing."""

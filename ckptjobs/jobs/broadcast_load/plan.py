@@ -9,15 +9,16 @@ from ckptjobs.core.lazy import Lazy, Shape, replaced
 from ckptjobs.core.plan import Plan, alone, together
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import dcp, dcp_writer
-from ckptjobs.jobs.broadcast_load import Options
-from ckptjobs.trainers import runs
-from ckptjobs.trainers.huggingface import origins
-from ckptjobs.trainers.huggingface import prefixes as wrappers
+from ckptjobs.trainers import registry
+from ckptjobs.trainers.fsdp.trainer import FSDP
+from ckptjobs.trainers.huggingface import prefixes
 from ckptjobs.trainers.huggingface.architecture import Architecture
-from ckptjobs.trainers.huggingface.expected import is_derived
+from ckptjobs.trainers.huggingface.folder import Model
+from ckptjobs.trainers.huggingface.origin import RIGHT_ORIGIN, is_derived
+from ckptjobs.trainers.save import Save
+from ckptjobs.trainers.state import Replica, State
 
-_RIGHT_ORIGIN = "Name the origin that this model was trained from."
-_DETOUR = "go through fsdp-to-hf and hf-to-dcp first"
+_DETOUR = "run `ckptjobs convert --to dcp` first"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def _require_fit(found: Mapping[str, Lazy], model: Architecture, where: Path) ->
     }
     if any(faults.values()):
         cause = "; ".join(f"{fault} {some(names, 3)}" for fault, names in faults.items() if names)
-        fix = f"{_RIGHT_ORIGIN} If the trainer has names of its own, {_DETOUR}."
+        fix = f"{RIGHT_ORIGIN} If the trainer has names of its own, {_DETOUR}."
         raise Refusal(where, cause, fix)
     if unlike := [name for name, tensor in found.items() if not same_bits(tensor, kept[tied.get(name, name)])]:
         cause = f"the origin ties {some(unlike)} to another tensor, but their values differ"
@@ -72,18 +73,18 @@ def _require_fit(found: Mapping[str, Lazy], model: Architecture, where: Path) ->
     return {name: kept[tied.get(name, name)] for name in shapes}
 
 
-def prepare(options: Options, ranks: int) -> Prepared:
-    save = runs.choose(options.input_dir, options.iteration)
-    source, where = save.source(), save.folder
-    if save.finished and not dcp.index_files(where):
-        raise Refusal(where, f"it has no {dcp.INDEX}, so it is no DCP checkpoint", f"To load it, {_DETOUR}.")
-    saved = dcp.Checkpoint(where)
-    origin = origins.open_model(options.origin_hf_dir)
-    model = Architecture(origin, options.trust_remote_code)
-    match = wrappers.match(saved, model.in_memory, options.prefix, where)
+def prepare(save: Save, origin: Model, prefix: str | None, trust_remote_code: bool, ranks: int) -> Prepared:
+    source, where = save.source, save.folder
+    if registry.detect(save) not in (FSDP, None) or (save.finished and not dcp.index_names(save.names)):
+        raise Refusal(where, f"it is no DCP checkpoint of FSDP's, with a {dcp.INDEX}", f"To load it, {_DETOUR}.")
+    saved = dcp.Contents(where)
+    model = Architecture(origin, trust_remote_code)
+    match = prefixes.match(saved, model.in_memory, prefix, where)
+    replicas = [Replica(*replica) for replica in saved.replicas()]
+    State(saved, replicas).require_equal_replicas(set(match.names.values()), where)
     if match.beside:
         cause = f"the model is under {match.prefix!r}, but these weights lie outside that: {some(match.beside)}"
-        raise Refusal(where, cause, f"{_RIGHT_ORIGIN} If they are no part of it, pass --prefix {match.prefix!r}.")
+        raise Refusal(where, cause, f"{RIGHT_ORIGIN} If they are no part of it, pass --prefix {match.prefix!r}.")
     found = {
         name: saved[key]
         for name, key in match.names.items()

@@ -18,18 +18,19 @@ from ckptjobs.core.errors import Difference, in_units, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.values import blocks
-from ckptjobs.jobs.broadcast_load import Options
 from ckptjobs.jobs.broadcast_load.plan import Orders, fsdp_boxes
 from ckptjobs.live.broadcast import rank0_load_and_broadcast_weights
 from ckptjobs.live.shards import local_of
 from ckptjobs.live.team import Team
-from ckptjobs.trainers.huggingface import origins
 from ckptjobs.trainers.huggingface.architecture import meta_model
+from ckptjobs.trainers.huggingface.origin import open_model
 
 
-def _empty_shards(options: Options, orders: Orders, team: Team, mesh: Any) -> dict[str, torch.Tensor]:
+def _empty_shards(
+    origin: str, trust_remote_code: bool, orders: Orders, team: Team, mesh: Any
+) -> dict[str, torch.Tensor]:
     """The model's tensors in the checkpoint's dtypes, so that loading casts nothing."""
-    model = meta_model(origins.open_model(options.origin_hf_dir), options.trust_remote_code).requires_grad_(False)
+    model = meta_model(open_model(origin), trust_remote_code).requires_grad_(False)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in orders.tensors:
             tensor.data = tensor.data.to(getattr(torch, orders.tensors[name][1]))
@@ -75,10 +76,10 @@ def prove(team: Team, state: Mapping[str, torch.Tensor], saved: Mapping[str, Laz
     team.each(judge)
 
 
-def load_and_prove(options: Options, orders: Orders, saved: Mapping[str, Lazy], team: Team) -> None:
+def load_and_prove(origin: str, trust_remote_code: bool, orders: Orders, saved: Mapping[str, Lazy], team: Team) -> None:
     """`saved` matters on rank 0 alone, which prints the report."""
     mesh = init_device_mesh(team.device.type, (team.size,))
-    state = team.each(lambda: _empty_shards(options, orders, team, mesh))
+    state = team.each(lambda: _empty_shards(origin, trust_remote_code, orders, team, mesh))
     began = time.monotonic()
     by_key = {orders.tensors[name][0]: tensor for name, tensor in state.items()}
     rank0_load_and_broadcast_weights(by_key, FileSystemReader(orders.folder), strict=True)

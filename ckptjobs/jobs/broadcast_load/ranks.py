@@ -23,6 +23,8 @@ from ckptjobs.jobs.broadcast_load import Options
 from ckptjobs.jobs.broadcast_load.plan import Orders, Prepared, prepare
 from ckptjobs.jobs.broadcast_load.proof import load_and_prove
 from ckptjobs.live.team import Team, talking
+from ckptjobs.trainers import runs
+from ckptjobs.trainers.huggingface.origin import open_model
 
 _JOB = "broadcast-load"
 _PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
@@ -89,7 +91,7 @@ def _with_children(options: Options) -> Iterator[Team]:
 def _follow(options: Options, team: Team) -> None:
     orders: Orders | None = team.lead(lambda: None)
     if orders:
-        load_and_prove(options, orders, {}, team)
+        load_and_prove(options.origin_hf_dir, options.trust_remote_code, orders, {}, team)
 
 
 def _lead(options: Options, context: Context, waiting: Team | None) -> Receipt | None:
@@ -97,14 +99,17 @@ def _lead(options: Options, context: Context, waiting: Team | None) -> Receipt |
     prepared: list[Prepared] = []
 
     def plan() -> Plan:
-        prepared.append(prepare(options, waiting.size if waiting else options.nproc))
+        save, origin = runs.choose(options.input_dir, options.iteration), open_model(options.origin_hf_dir)
+        ranks = waiting.size if waiting else options.nproc
+        prepared.append(prepare(save, origin, options.prefix, options.trust_remote_code, ranks))
         return prepared[0].plan
 
     def load() -> None:
         nonlocal waiting
         with ExitStack() as stack:
             team, waiting = waiting or stack.enter_context(_with_children(options)), None
-            load_and_prove(options, team.lead(lambda: prepared[0].orders), prepared[0].tensors, team)
+            orders = team.lead(lambda: prepared[0].orders)
+            load_and_prove(options.origin_hf_dir, options.trust_remote_code, orders, prepared[0].tensors, team)
 
     try:
         receipt = execute(_JOB, options, plan, context, load)

@@ -2,12 +2,17 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
+from ckptjobs.trainers.huggingface import prefixes
+from ckptjobs.trainers.huggingface.matching import Found
+from ckptjobs.trainers.state import State, Tensors
 
 MARK = "tok_embeddings.weight"
 """Every torchtitan language model has this tensor."""
@@ -32,25 +37,32 @@ def applies(names: Iterable[str], config: Mapping[str, Any]) -> bool:
     return str(config.get("model_type")) in _PAIRS_ROTARY_ROWS and any(f".{n}".endswith(f".{MARK}") for n in names)
 
 
-def own_names(names: Iterable[str]) -> set[str]:
+def _own_names(names: Iterable[str]) -> set[str]:
     """The endings of these names that are torchtitan's, by which to find its prefix."""
     layered = (found[0] for found in map(_IN_LAYER.search, names) if found and found[2] in _LAYER)
     return {*layered, *(f"{name}.weight" for name in _OUTER)}
 
 
-def to_hf(tensors: Mapping[str, Lazy], config: Mapping[str, Any], where: str) -> dict[str, Lazy]:
+def find(state: State, config: Mapping[str, Any], prefix: str | None, where: Path) -> Found:
+    match = prefixes.match(state.weights, _own_names(state.weights), prefix, where)
+    found = Found.under(match, state, where)
+    return replace(found, state=found.state.rearranged(lambda tensors: _to_hf(tensors, config, where)))
+
+
+def _to_hf(tensors: Tensors, config: Mapping[str, Any], where: Path) -> Tensors:
     """Names that have no rule stay, for the check against the origin to refuse."""
+    queries = config.get("num_attention_heads")
+    heads = {"self_attn.q_proj": queries, "self_attn.k_proj": config.get("num_key_value_heads") or queries}
     renamed = {}
     for name, tensor in tensors.items():
-        if (found := _IN_LAYER.fullmatch(name)) and (ours := _LAYER.get(found[2])):
-            if ours.endswith(("q_proj", "k_proj")) and _PAIRS_ROTARY_ROWS[config["model_type"]]:
-                heads = (ours.endswith("k_proj") and config.get("num_key_value_heads")) or config.get(
-                    "num_attention_heads"
-                )
-                tensor = _evens_then_odds(tensor, heads, f"{where}: {name}")
-            name = f"model.{found[1]}{ours}.weight"
-        elif outer := _OUTER.get(name.removesuffix(".weight")):
-            name = f"{outer}.weight"
+        in_layer, outer = _IN_LAYER.fullmatch(name), name.removesuffix(".weight")
+        if in_layer and in_layer[2] in _LAYER:
+            module = _LAYER[in_layer[2]]
+            if module in heads and _PAIRS_ROTARY_ROWS[config["model_type"]]:
+                tensor = _evens_then_odds(tensor, heads[module], f"{where}: {name}")
+            name = f"model.{in_layer[1]}{module}.weight"
+        elif outer in _OUTER:
+            name = f"{_OUTER[outer]}.weight"
         renamed[name] = tensor
     return renamed
 

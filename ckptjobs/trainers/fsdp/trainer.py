@@ -1,40 +1,91 @@
-"""Whatever an FSDP trainer saved, told apart by its files."""
+"""FSDP's saves: a DCP folder, DCP as safetensors, or a `torch.save` file for each rank."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from pathlib import Path
 
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.formats import dcp, dcp_safetensors
-from ckptjobs.trainers.fsdp import rank_files as verl
-from ckptjobs.trainers.huggingface import folder as hf
-from ckptjobs.trainers.runs import Save
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    format: str
-    ranks: int
-    tensors: Mapping[str, Lazy]
-    """Under the trainer's names, with its optimizer's where they share a folder."""
-    copies: Mapping[str, list[Lazy]] = field(default_factory=dict)
-
-    @cached_property
-    def headers(self) -> Mapping[str, Lazy | dcp.Header]:
-        """Dtypes and shapes, without looking at any chunk."""
-        saved = self.tensors
-        return {name: saved.header(name) for name in saved} if isinstance(saved, dcp.Checkpoint) else saved
+from ckptjobs.core import storage
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.receipt import Iteration
+from ckptjobs.core.sources import RESTORE
+from ckptjobs.formats import dcp, dcp_safetensors, torch_file
+from ckptjobs.trainers.fsdp import rank_files, titan
+from ckptjobs.trainers.fsdp.conventions import CONVENTIONS
+from ckptjobs.trainers.huggingface import prefixes, run_settings
+from ckptjobs.trainers.huggingface.matching import Found
+from ckptjobs.trainers.huggingface.origin import Origin
+from ckptjobs.trainers.megatron.trainer import MEGATRON
+from ckptjobs.trainers.save import TRACKER, Save
+from ckptjobs.trainers.state import Replica, State
+from ckptjobs.trainers.trainer import Checkpoint, Description, Selection, Trainer
 
 
-def read(save: Save) -> Checkpoint:
-    folder = save.folder
-    if verl.world_sizes(save.names):
-        found = verl.read(folder, save.names)
-        return Checkpoint("verl", found.ranks, found.tensors, found.copies)
-    if not dcp.index_files(folder):
-        if ranks := dcp_safetensors.ranks_in(save.names):
-            return Checkpoint("dcp-safetensors", max(ranks), dcp_safetensors.read(folder, save.names))
-        if consolidated := hf.read_weights(folder):
-            return Checkpoint("safetensors", 1, consolidated)
-    tensors = dcp.Checkpoint(folder)
-    return Checkpoint("dcp", tensors.writers, tensors)
+class FsdpCheckpoint(Checkpoint):
+    """Its state has the optimizer's tensors too, where they share a folder with the model's."""
+
+    def __init__(self, save: Save, format: str, state: State, ranks: int) -> None:
+        super().__init__(save, format, state)
+        self.ranks = ranks
+
+    def describe(self) -> Description:
+        weights, save = self.state.weights, self.save
+        headers = weights.headers() if isinstance(weights, dcp.Contents) else weights
+        beside = [save.folder / name for name in save.names if name.startswith("optim_world_size_")]
+        beside += [save.home / name for name in save.names_at_home if name == "optim" or name.startswith("optimizer")]
+        return Description(
+            self.format,
+            {name: header for name, header in headers.items() if not prefixes.is_trainer_state(name)},
+            ranks=self.ranks,
+            family=run_settings.model_type(self.surroundings),
+            optimizer_bytes=prefixes.optimizer_bytes(headers) + sum(map(storage.size_under, beside)),
+        )
+
+    def find_model(self, origin: Origin, selection: Selection) -> Found:
+        if titan.applies(self.state.weights, origin.config):
+            return titan.find(self.state, origin.config, selection.prefix, self.save.folder)
+        return super().find_model(origin, selection)
+
+
+class Fsdp(Trainer):
+    name = "FSDP"
+    save_names = tuple(convention.pattern for convention in CONVENTIONS)
+    model_folders = tuple(dict.fromkeys(filter(None, (convention.model_folder for convention in CONVENTIONS))))
+    trackers = (TRACKER,)
+
+    def weight_files(self, save: Save) -> list[str]:
+        return rank_files.among(save.names) + dcp_safetensors.shards_among(save.names)
+
+    def is_writing(self, save: Save) -> bool:
+        if rank_files.some_are_missing(save.names):
+            return True
+        return any(convention.is_writing(save) for convention in CONVENTIONS)
+
+    def iteration_inside(self, home: Path) -> Iteration | None:
+        """Lightning's users name their saves after any metric, and `last.ckpt` may be the newest."""
+        if home.suffix != ".ckpt":
+            return None
+        try:
+            saved = torch_file.read(home / "meta.pt" if storage.is_dir(home) else home).tree
+        except Refusal:  # it is being written, or is not Lightning's
+            return None
+        step = saved.get("global_step") if isinstance(saved, dict) else None
+        return step if type(step) is int and 0 <= step < 10**18 else None
+
+    def recognises(self, save: Save) -> bool:
+        return bool(self.weight_files(save)) or (dcp.is_among(save.names) and not MEGATRON.recognises(save))
+
+    def read(self, save: Save) -> Checkpoint:
+        folder = save.folder
+        if markers := [convention.marker for convention in CONVENTIONS if convention.marker in save.names_at_home]:
+            raise Refusal(save.home, f"it still holds {markers[0]}, so the save did not finish", RESTORE)
+        if rank_files.among(save.names):
+            state, ranks = rank_files.read(folder, save.names)
+            return FsdpCheckpoint(save, "verl", state, ranks)
+        if dcp_safetensors.shards_among(save.names) and not dcp.index_names(save.names):
+            tensors, replicas = dcp_safetensors.read(folder, save.names)
+            state = State(tensors, [Replica(*replica) for replica in replicas])
+            return FsdpCheckpoint(save, "dcp-safetensors", state, dcp_safetensors.rank_count(save.names))
+        contents = dcp.Contents(folder)
+        state = State(contents, [Replica(*replica) for replica in contents.replicas()])
+        return FsdpCheckpoint(save, "dcp", state, contents.writers)
+
+
+FSDP = Fsdp()

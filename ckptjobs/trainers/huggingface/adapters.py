@@ -1,125 +1,248 @@
-"""`--lora`: an adapter's true settings, and the two things that can be made of it."""
+"""`--lora`: the two things that can be made of a checkpoint that holds a peft adapter."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+from ckptjobs.core.dtypes import BFLOAT16, FLOAT32
 from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.plan import File, json_file
+from ckptjobs.core.patterns import Patterns
 from ckptjobs.core.reader import Reader
-from ckptjobs.core.sources import read_json
 from ckptjobs.core.values import cast, gap
-from ckptjobs.formats import safetensors_file
 from ckptjobs.models import lora
-from ckptjobs.trainers.huggingface import folder as hf
-from ckptjobs.trainers.huggingface.expected import Target, is_derived
-from ckptjobs.trainers.runs import Save
-
-CONFIG = "adapter_config.json"
+from ckptjobs.trainers.huggingface import adapter_config, precision
+from ckptjobs.trainers.huggingface.adapter_config import UNMERGEABLE, Settings
+from ckptjobs.trainers.huggingface.config import held_dtypes
+from ckptjobs.trainers.huggingface.matching import TEXT_PART, Found
+from ckptjobs.trainers.huggingface.origin import Origin, is_derived
+from ckptjobs.trainers.state import Tensors
 
 
 @dataclass(frozen=True)
-class Settings:
-    """peft's config of the adapter, of which alpha at least is known. The weights show all else but `use_rslora`."""
-
-    config: Mapping[str, Any]
-
-    def alpha(self, module: str) -> float:
-        patterns = self.config.get("alpha_pattern") or {}
-        own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        return float(next(own, self.config["lora_alpha"]))
-
-    def scale(self, module: str, rank: int) -> float:
-        return self.alpha(module) / (float(rank**0.5) if self.config.get("use_rslora") else rank)
+class LoraChoice:
+    mode: Literal["adapter", "merge"] | None = None
+    alpha: float | None = None
+    config: Path | None = None
 
 
-def settings(save: Save, alpha: float | None, given: Path | None, adapted: lora.Adapted) -> Settings:
-    near = (folder / CONFIG for folder in (save.folder, save.folder / "lora_adapter", save.home))
-    path = given or next(filter(Path.exists, near), None)
-    if path is None:
-        if alpha is None:
-            cause = f"LoRA's alpha is not in the weights, and there is no {CONFIG} beside them"
-            raise Refusal(save.folder, cause, f"Pass --lora-alpha, or the trainer's {CONFIG} as --lora-config.")
-        return Settings({"peft_type": "LORA", "lora_alpha": int(alpha) if alpha.is_integer() else alpha})
-    found = Settings(read_json(path))
-    try:
-        for module in adapted.factors:
-            found.alpha(module)
-    except (KeyError, TypeError, ValueError, AttributeError, re.error):
-        raise Refusal(
-            path, "it gives no usable lora_alpha or alpha_pattern", f"Use the {CONFIG} that peft wrote."
-        ) from None
-    if alpha not in (None, found.config.get("lora_alpha")):
-        cause = f"it says lora_alpha is {found.config.get('lora_alpha')}, but --lora-alpha says {alpha}"
-        raise Refusal(path, cause, "Leave out --lora-alpha, or name the right file with --lora-config.")
-    if not found.config.get("rank_pattern") and (
-        ranks := {f.rank for f in adapted.factors.values()} - {found.config.get("r")}
-    ):
-        cause = f"it says r is {found.config.get('r')}, but the weights have rank {some(sorted(ranks))}"
-        raise Refusal(path, cause, "Name the right file with --lora-config.")
-    return found
+class _Update(NamedTuple):
+    """A pair of factors, and the weight that they belong to."""
+
+    weight: str
+    key: str
+    """What peft's patterns are matched against: the module, or with `target_parameters` the parameter."""
+    factors: lora.Factors
+    experts: int | None
+    """How many matrices the weight stacks, if it is a stack."""
+    transposed: bool
+
+    @property
+    def rank(self) -> int:
+        return self.factors.a.shape[0] // (self.experts or 1)
 
 
-def merge(
-    adapted: lora.Adapted, config: Settings, target: Target, frozen: Callable[[str], Lazy], where: Path
-) -> dict[str, Lazy]:
-    """`frozen(name)` gives a base weight that the checkpoint lacks."""
-    model = target.require_architecture()
-    tensors = adapted.base | adapted.retrained
-    tied = {*model.tied, *model.tied.values()}
-    for module, factors in adapted.factors.items():
-        name = f"{module}.weight"
-        if name in tied or (name not in model.in_memory and name not in tensors):
-            cause = f"{name} is {'tied to another weight' if name in tied else 'no weight of the origin'}"
-            raise Refusal(where, f"{cause}, so its LoRA factors cannot be merged", "Use --lora adapter.")
-        weight = tensors[name] if name in tensors else frozen(name)
-        scale = config.scale(module, factors.rank)
-        tensors[name] = lora.merged(weight, factors, scale, model.is_transposed(module), f"{where}: {name}")
-    return tensors
+def find(found: Found, origin: Origin, choice: LoraChoice, surroundings: Sequence[Path]) -> "Adapter | None":
+    """The adapter in a checkpoint, which is refused unless the user has said what to make of it."""
+    where, tensors = surroundings[0], found.state.weights
+    native = {*origin.headers, *(() if found.on_disk else origin.require_architecture().in_memory)}
+    factors = lora.found_in(name for name in tensors if name not in native)
+    if factors and not choice.mode:
+        cause = f"it holds unmerged LoRA weights, and the base alone is not the trained model: {some(factors, 2)}"
+        raise Refusal(where, cause, "Pass --lora merge or --lora adapter.")
+    if not factors and choice != LoraChoice():
+        raise Refusal(where, "it holds no LoRA weights", "Leave out the --lora options.")
+    if not factors:
+        return None
+    return Adapter(found, origin, adapter_config.read(surroundings, choice.config, choice.alpha), where)
 
 
-def require_frozen_base(base: Mapping[str, Lazy], target: Target, where: Path) -> None:
-    """An adapter over the origin is the trained model only if training left all else as the origin has it."""
-    if not base:
-        return
-    if not (stored := target.origin.tensors):
-        log.warning(
-            "%s has no weights, so nothing shows that training left the base model as it was", target.origin.name
-        )
-        return
-    tied = target.by_transformers().tied
-    changed = []
-    with Reader() as reader:
-        for name, ours in base.items():
-            theirs = stored.get(name, stored.get(tied.get(name, "")))
-            if is_derived(name, ours):
-                continue
-            if theirs is None or theirs.shape != ours.shape or gap(ours, cast(theirs, ours.dtype, name), reader).count:
-                changed.append(name)
-    if changed:
-        cause = f"these base weights are not those of {target.origin.name}: {some(sorted(changed, key=natural))}"
-        raise Refusal(where, cause, "An adapter would lose that. Use --lora merge, or name the right origin.")
+def _differ(ours: Lazy, theirs: Lazy, name: str, reader: Reader) -> bool:
+    """Training may have loaded the origin in another dtype."""
+    return gap(ours, cast(theirs, ours.dtype, name), reader).count > 0
 
 
-def adapter_files(adapted: lora.Adapted, tensors: Mapping[str, Lazy], config: Settings, target: Target) -> list[File]:
-    model = target.require_architecture()
-    ranks = {module: factors.rank for module, factors in adapted.factors.items()}
-    rank = Counter(ranks.values()).most_common(1)[0][0]
-    written = {
-        "base_model_name_or_path": target.origin.name,
-        "fan_in_fan_out": any(model.is_transposed(m) and not f.embedding for m, f in adapted.factors.items()),
-        **config.config,
-        "r": rank,
-        "rank_pattern": {f"^{re.escape(module)}": own for module, own in ranks.items() if own != rank},
-        "target_modules": "|".join(map(re.escape, sorted(ranks, key=natural))),
-        "layers_to_transform": None,
-        "layers_pattern": None,
-        "exclude_modules": None,
-        "modules_to_save": sorted(adapted.retrained_modules) or None,
-        "inference_mode": True,
-    }
-    return [safetensors_file.file(hf.ADAPTER_WEIGHTS, tensors), json_file(CONFIG, written)]
+class Adapter:
+    def __init__(self, found: Found, origin: Origin, settings: Settings, where: Path) -> None:
+        self._origin, self._settings, self._where, self._text_only = origin, settings, where, found.text_only
+        self._model = origin.require_architecture()
+        self._parts = lora.split(found.state.weights, settings.names("modules_to_save"), where)
+        self._updates = list(self._find_updates())
+        self._scales = {update.weight: settings.scale(update.key, update.rank) for update in self._updates}
+        self._require_all_that_was_trained()
+
+    def _find_updates(self) -> Iterator[_Update]:
+        for module, nested in self._parts.factors.items():
+            weights = self._targeted_parameters(module, len(nested))
+            if not weights:
+                yield _Update(f"{module}.weight", module, nested[0], None, self._model.is_transposed(module))
+            for weight, factors in zip(weights, nested, strict=False):
+                shape = self._model.in_memory[weight]
+                experts = shape[0] if len(shape) == 3 else None
+                transposed = lora.is_transposed(shape, factors, self._model.has_transposed_experts(module))
+                yield _Update(weight, weight, factors, experts, transposed)
+
+    def _targeted_parameters(self, module: str, count: int) -> list[str]:
+        """With `target_parameters`, peft wraps a module once for each parameter, in the module's own order."""
+        own = self._model.parameters_of(module)
+        targets = self._settings.names("target_parameters")
+        chosen = [name for name in own if any(f".{name}".endswith(f".{target}") for target in targets)]
+        if not chosen and count == 1 and (f"{module}.weight" in own or not own):
+            return []
+        if not chosen:  # no config says which, or it names them as transformers 4 did
+            chosen = [name for name in own if len(self._model.in_memory[name]) > 1 and not name.endswith("bias")]
+        if len(chosen) != count:
+            cause = f"{module} has {count} pairs of LoRA factors, and nothing says which of {some(own)} they belong to"
+            raise Refusal(self._where, cause, "Pass the trainer's adapter_config.json as --lora-config.")
+        return chosen
+
+    def _require_all_that_was_trained(self) -> None:
+        """What the config says was trained must not be taken from the origin."""
+        parts, config = self._parts, self._settings.config
+        saved_whole = self._settings.names("modules_to_save")
+        lacking = [
+            name
+            for name in self._model.parameters
+            if name not in parts.retrained and name not in self._tied_to_retrained
+            if lora.saved_module(name, saved_whole)
+        ]
+        if config.get("bias") in ("all", "lora_only"):
+            adapted = {f"{module}.bias" for module in parts.factors}
+            biases = [name for name in self._model.parameters if name.endswith(".bias")]
+            trained = biases if config["bias"] == "all" else adapted.intersection(biases)
+            lacking += [name for name in trained if name not in parts.base and name not in parts.retrained]
+        if config.get("trainable_token_indices") and not parts.tokens:
+            lacking.append("the rows of trainable_token_indices")
+        if lacking:
+            cause = f"it lacks these, which {self._settings.where.name} says were trained: {some(sorted(lacking))}"
+            raise Refusal(self._where, cause, "Name the right file with --lora-config, or use a whole save.")
+
+    @cached_property
+    def _tied_to_retrained(self) -> set[str]:
+        pairs = [pair for tie in self._model.tied.items() for pair in (tie, tie[::-1])]
+        shared = self._settings.config.get("ensure_weight_tying")
+        return {other for name, other in pairs if shared and name in self._parts.retrained}
+
+    def merged(self, fill: Patterns, in_float32: bool) -> tuple[Tensors, list[str]]:
+        """The whole model under its names in memory, and the names on disk that were taken from the origin.
+
+        Before a cast, weights are summed `in_float32`: rounding to the base's dtype first would lose a small update.
+        """
+        self._settings.require_none_of(UNMERGEABLE, "Use --lora adapter.")
+        self._require_ties_survive()
+        tensors, filled = self._parts.base | self._parts.retrained, list[str]()
+
+        def base(name: str) -> Lazy:
+            if name not in tensors:
+                tensors[name], stored = self._frozen(name, fill, in_float32)
+                filled.extend(stored)
+            return tensors[name]
+
+        for update in self._updates:
+            if update.weight not in tensors and self._settings.base_changer:
+                cause = f"{self._settings.base_changer} changed the base weights, and it lacks them, as {update.weight}"
+                raise Refusal(self._where, cause, "The factors do not fit the origin's weights. Merge them with peft.")
+            weight, where = base(update.weight), f"{self._where}: {update.weight}"
+            dtype = FLOAT32 if in_float32 and weight.dtype.size < 4 else weight.dtype
+            scale = self._scales[update.weight]
+            tensors[update.weight] = lora.merged(weight, update.factors, scale, update.transposed, dtype, where)
+        for module, rows in self._parts.tokens.items():
+            name = f"{module}.weight"
+            table = cast(base(name), FLOAT32, name) if in_float32 and base(name).dtype.size < 4 else base(name)
+            tensors[name] = lora.with_rows(table, self._settings.tokens(module), rows, f"{self._where}: {name}")
+            tensors |= {copy: tensors[name] for copy, kept in self._model.tied.items() if kept == name}  # as peft does
+        for name in self._tied_to_retrained.difference(self._parts.retrained):
+            tensors.pop(name, None)
+        return tensors, filled
+
+    def _require_ties_survive(self) -> None:
+        """peft trains a copy, or adds factors, on one side of a tie, and the other side keeps the origin's values."""
+        parts, tied = self._parts, self._model.tied
+        changed = [update.weight for update in self._updates if update.weight in {*tied, *tied.values()}]
+        for copy, kept in tied.items():
+            for name, other in ((copy, kept), (kept, copy)):
+                if other in parts.retrained or other in self._tied_to_retrained:
+                    continue
+                if name in parts.retrained or (other not in parts.base and self._is_unmarked_copy(name)):
+                    changed.append(name)
+        if changed:
+            cause = f"the origin ties {changed[0]} to another weight, but training changed only this one"
+            raise Refusal(self._where, cause, "A tied model cannot hold that. Use --lora adapter.")
+
+    def _is_unmarked_copy(self, name: str) -> bool:
+        """A save of the adapter alone has `modules_to_save` under plain names, and only a config says so."""
+        base = self._parts.base
+        is_adapter_alone = not any(update.weight in base for update in self._updates)
+        if name not in base or not is_adapter_alone or self._settings.config.get("ensure_weight_tying"):
+            return False
+        return bool(self._unlike_the_origin({name: base[name]}))
+
+    def _frozen(self, name: str, fill: Patterns, in_float32: bool) -> tuple[Lazy, list[str]]:
+        if name not in self._model.in_memory:
+            cause = f"{name} is no weight of the origin, so its LoRA factors cannot be merged"
+            raise Refusal(self._where, cause, "Use --lora adapter.")
+        stored = self._model.disk_names(name)
+        if not all(map(fill.match, stored)):
+            fix = "If the trainer saved the adapter alone, add --fill-from-origin '*'"
+            raise Refusal(self._where, f"it lacks {name}, which LoRA factors are to be merged into", fix)
+        dtype = FLOAT32 if in_float32 else next(iter(held_dtypes(self._parts.base)), BFLOAT16)
+        return self._model.to_memory(precision.from_origin(stored, self._origin, dtype))[name], stored
+
+    def _unlike_the_origin(self, tensors: Tensors) -> list[str]:
+        stored, tied = self._origin.model.tensors, self._origin.tied_by_transformers()
+        changed = []
+        with Reader() as reader:
+            for name, ours in self._model.to_disk(tensors).items():
+                theirs = stored.get(name, stored.get(tied.get(name, "")))
+                if is_derived(name, ours):
+                    continue
+                if theirs is None or theirs.shape != ours.shape or _differ(ours, theirs, name, reader):
+                    changed.append(name)
+        return sorted(changed, key=natural)
+
+    def _require_frozen_base(self) -> None:
+        """An adapter over the origin is the trained model only if training left all else as the origin has it."""
+        merge, name = "An adapter would lose that. Use --lora merge", self._origin.name
+        if self._settings.base_changer:
+            raise Refusal(self._where, f"{self._settings.base_changer} changed the base weights", f"{merge}.")
+        if self._settings.config.get("bias") in ("all", "lora_only"):
+            raise Refusal(self._where, "the base's biases were trained too", f"{merge}.")
+        if self._parts.base and not self._origin.model.tensors:
+            log.warning("%s has no weights, so nothing shows that training left the base model as it was", name)
+        elif changed := self._unlike_the_origin(self._parts.base):
+            cause = f"these base weights are not those of {name}: {some(changed)}"
+            raise Refusal(self._where, cause, f"{merge}, or name the right origin.")
+
+    def _as_trained(self, name: str) -> str:
+        return name.replace(TEXT_PART, "", 1) if self._text_only else name
+
+    def alone(self) -> tuple[Tensors, dict[str, Any]]:
+        """The adapter's own tensors and config, which peft loads over the origin."""
+        self._require_frozen_base()
+        for module in self._parts.tokens:
+            self._settings.tokens(module)
+        ranks = {self._as_trained(update.key): update.rank for update in self._updates}
+        rank = Counter(ranks.values()).most_common(1)[0][0]
+        parameters = [self._as_trained(update.key) for update in self._updates if update.key == update.weight]
+        modules = sorted(ranks.keys() - parameters, key=natural)
+        is_conv1d = [one.transposed and not one.factors.embedding for one in self._updates if one.key != one.weight]
+        config = {
+            "base_model_name_or_path": self._origin.name,
+            "fan_in_fan_out": any(is_conv1d),
+            **self._settings.config,
+            "r": rank,
+            "rank_pattern": {f"^{re.escape(key)}": own for key, own in ranks.items() if own != rank},
+            "target_modules": "|".join(map(re.escape, modules)) or [],
+            "layers_to_transform": None,
+            "layers_pattern": None,
+            "exclude_modules": None,
+            "modules_to_save": sorted(map(self._as_trained, self._parts.retrained_modules)) or None,
+            "inference_mode": True,
+        }
+        if parameters:
+            config["target_parameters"] = parameters
+        return {self._as_trained(name): t for name, t in lora.adapter_tensors(self._parts).items()}, config

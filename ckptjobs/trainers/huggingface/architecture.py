@@ -19,6 +19,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
 from ckptjobs.core import dtypes, lazy
+from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy, Shape
 from ckptjobs.trainers.huggingface import folder as hf
@@ -123,7 +124,8 @@ class Architecture:
     def _as_the_origin_lies(self, name: str, tensor: Lazy) -> Lazy:
         """Some stacked experts load either way round, and `save_pretrained` does not turn them back."""
         stored = self._origin.headers.get(name)
-        if stored is not None and stored.shape != tensor.shape and (pattern := self._loaded_as(name)[1]):
+        pattern = self._loaded_as(name)[1] if stored is not None and stored.shape != tensor.shape else None
+        if pattern:
             steps = next(rule.operations for rule in self._converters if pattern in rule.source_patterns)
             if all(getattr(step, "check_dims", False) for step in steps):
                 return Traced(tensor).transpose(steps[0].dim0, steps[0].dim1).source  # type: ignore[attr-defined,no-any-return]
@@ -155,7 +157,20 @@ class Architecture:
 
     def disk_name(self, name: str) -> str:
         """Of a tensor that saving only renames."""
-        return next(iter(self.to_disk({name: lazy.zeros(dtypes.FLOAT32, self.in_memory.get(name, ()))})), name)
+        return next(iter(self.disk_names(name)), name)
+
+    def disk_names(self, name: str) -> list[str]:
+        """Several, for stacked experts that are saved one by one."""
+        return list(self.to_disk({name: lazy.zeros(dtypes.FLOAT32, self.in_memory.get(name, ()))}))
+
+    def memory_name(self, name: str) -> str:
+        return self._loaded_as(name)[0]
+
+    def kept_in_float32(self, dtype: DType) -> set[str]:
+        """On disk: what `from_pretrained` leaves in float32 when it is asked for this dtype."""
+        patterns = [glob.replace("*", ".*") for glob in self._model._get_dtype_plan(getattr(torch, dtype.name))]
+        kept = [name for name in self.in_memory if any(re.search(pattern, name) for pattern in patterns)]
+        return set(self.to_disk({name: lazy.zeros(dtypes.FLOAT32, self.in_memory[name]) for name in kept}))
 
     @property
     def tied(self) -> dict[str, str]:
@@ -170,6 +185,21 @@ class Architecture:
     def may_lack(self, name: str) -> bool:
         return any(re.search(pattern, name) for pattern in self._model._keys_to_ignore_on_load_missing or ())
 
+    def may_ignore(self, name: str) -> bool:
+        return any(re.search(pattern, name) for pattern in self._model._keys_to_ignore_on_load_unexpected or ())
+
+    @cached_property
+    def _modules(self) -> dict[str, torch.nn.Module]:
+        return dict(self._model.named_modules())
+
+    def parameters_of(self, module: str) -> list[str]:
+        """The module's own, in its own order."""
+        own = self._modules[module].named_parameters(recurse=False) if module in self._modules else ()
+        return [f"{module}.{name}" for name, _ in own]
+
     def is_transposed(self, module: str) -> bool:
         """Whether the module's weight is [in, out], which a square one's shape cannot show."""
-        return isinstance(dict(self._model.named_modules()).get(module), Conv1D | torch.nn.Embedding)
+        return isinstance(self._modules.get(module), Conv1D | torch.nn.Embedding)
+
+    def has_transposed_experts(self, module: str) -> bool:
+        return bool(getattr(self._modules.get(module), "is_transposed", False))

@@ -14,16 +14,18 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 _MTP_KEYS = {"num_nextn_predict_layers": 0, "mtp_num_hidden_layers": 0, "num_mtp_modules": 0, "use_mtp": False}
 
 
-def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The config, and those of its towers."""
     todo = [config]
     while todo:
-        yield (section := todo.pop())
+        section = todo.pop()
+        yield section
         todo += [v for k, v in section.items() if isinstance(v, dict) and k != "quantization_config"]
 
 
 def text_section(config: dict[str, Any]) -> dict[str, Any]:
-    return section if isinstance(section := config.get("text_config"), dict) else config
+    section = config.get("text_config")
+    return section if isinstance(section, dict) else config
 
 
 def stated_dtype(config: dict[str, Any]) -> DType | None:
@@ -42,7 +44,7 @@ def held_dtypes(tensors: Mapping[str, Lazy]) -> list[DType]:
 
 def set_dtype(config: dict[str, Any], held: list[DType]) -> None:
     """`from_pretrained` casts to the config's dtype, so a stale one loads float32 weights as bfloat16."""
-    for section in _sections(config):
+    for section in sections(config):
         true = {dtype.name for dtype in (held[:1] if section is config else held)}
         for key in _DTYPE_KEYS:
             if held and isinstance(section.get(key), str) and section[key] not in true:
@@ -56,23 +58,29 @@ def set_vocab_size(config: dict[str, Any], size: int) -> None:
 
 
 def remove_quantization(config: dict[str, Any]) -> None:
-    for section in list(_sections(config)):
+    for section in list(sections(config)):
         if section.get("quantization_config"):
             del section["quantization_config"]
 
 
+def is_mtp(name: str, config: dict[str, Any]) -> bool:
+    """Whether a tensor is of a multi-token-prediction layer. Some models number those on from their last layer."""
+    layers = text_section(config).get("num_hidden_layers")
+    number = re.match(r"(?:model\.)?(?:language_model\.)?(?:model\.)?layers\.([0-9]{1,9})\.", name)
+    return bool(re.search(r"(^|\.)mtp", name) or (number and isinstance(layers, int) and int(number[1]) >= layers))
+
+
+def has_mtp(config: dict[str, Any]) -> bool:
+    return any(section.get(key) for section in sections(config) for key in _MTP_KEYS)
+
+
 def correct_mtp(config: dict[str, Any], kept: Iterable[str], dropped: Iterable[str]) -> None:
     """Say that there are no multi-token-prediction layers, if all of them were dropped."""
-    layers = text_section(config).get("num_hidden_layers")
-    stated = [(section, key) for section in _sections(config) for key in _MTP_KEYS if section.get(key)]
-
-    def is_mtp(name: str) -> bool:
-        number = re.match(r"(?:model\.)?(?:language_model\.)?(?:model\.)?layers\.([0-9]{1,9})\.", name)
-        return bool(re.search(r"(^|\.)mtp", name) or (number and isinstance(layers, int) and int(number[1]) >= layers))
-
-    if stated and not any(map(is_mtp, kept)):
-        if any(map(is_mtp, dropped)):
-            for section, key in stated:
-                section[key] = _MTP_KEYS[key]
-        else:
-            log.warning("the config has %s, but neither the checkpoint nor the origin holds such layers", stated[0][1])
+    stated = [(section, key) for section in sections(config) for key in _MTP_KEYS if section.get(key)]
+    if not stated or any(is_mtp(name, config) for name in kept):
+        return
+    if any(is_mtp(name, config) for name in dropped):
+        for section, key in stated:
+            section[key] = _MTP_KEYS[key]
+    else:
+        log.warning("the config has %s, but neither the checkpoint nor the origin holds such layers", stated[0][1])

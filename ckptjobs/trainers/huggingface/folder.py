@@ -2,24 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import receipt
+from ckptjobs.core import receipt, storage
 from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File, json_file
 from ckptjobs.core.sources import RESTORE, named_by, read_json
 from ckptjobs.core.stored import whole_file
 from ckptjobs.formats import safetensors_file, torch_file
-from ckptjobs.trainers import runs
+from ckptjobs.trainers.save import TRACKER
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_PICKLED_WEIGHTS = "pytorch_model.bin"
+PICKLED_WEIGHTS = "pytorch_model.bin"
 _INDEX = ".index.json"
 
 WEIGHT_SUFFIXES = (
@@ -37,15 +38,21 @@ FILES = (
 )
 """What `save_pretrained` and the Hub put in a model's folder: `Plan.replaces` for such an output."""
 
-_NEVER_COPIED = {".git", ".cache", "__pycache__", receipt.NAME, "adapter_config.json"}
-_CHECKPOINT_MARKS = {receipt.NAME, runs.TRACKER, ".metadata", "trainer_state.json"}
+_NEVER_COPIED = {".git", ".cache", "__pycache__", receipt.NAME, ADAPTER_CONFIG}
+_CHECKPOINT_MARKS = {receipt.NAME, TRACKER, ".metadata", "trainer_state.json"}
+_LIKE_A_SAVE = re.compile(r"((iter|step|global_step|checkpoint|epoch|ep)[-_=]?)?[0-9]+([-_.].*)?(?<![A-Za-z])|release")
+_TRAINERS_OWN = re.compile(
+    r"trainer_state\.json|latest\w*|zero_to_\w+\.py|random_states_[0-9]+\.pkl|fqn_to_\w+\.json|fsdp_config\.json"
+)
 
 
 class Model:
     """A model's folder. Nothing is read until it is asked for."""
 
-    def __init__(self, folder: Path, name: str | None = None) -> None:
+    def __init__(self, folder: Path, name: str | None = None, *, is_saved_by_trainer: bool = False) -> None:
         self.folder = folder
+        self.is_saved_by_trainer = is_saved_by_trainer
+        """It is a part of the checkpoint that is being converted."""
         self.name = name or str(folder)
         """What the user called it."""
         self.address = name or os.path.abspath(folder)
@@ -53,7 +60,7 @@ class Model:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        if not (self.folder / CONFIG).exists():
+        if not storage.exists(self.folder / CONFIG):
             raise Refusal(self.name, f"it has no {CONFIG}", "Name the folder of a Hugging Face model.")
         return read_json(self.folder / CONFIG)
 
@@ -82,35 +89,45 @@ class Model:
 
     def side_files(self) -> list[File]:
         """All but the config, weights in any format, version control and nested checkpoints."""
-        names = sorted(_side_names(self.folder, "", {self.folder.resolve()}), key=natural)
+        names = sorted(_side_names(self.folder, "", {storage.real(self.folder)}), key=natural)
+        if self.is_saved_by_trainer:
+            names = [name for name in names if not _TRAINERS_OWN.fullmatch(name)]
         return [File(name, [whole_file(self.folder / name)]) for name in names if name != CONFIG]
 
 
 def _side_names(folder: Path, prefix: str, above: set[Path]) -> Iterator[str]:
-    names = os.listdir(folder)
+    names = storage.names(folder)
     weights = [name for name in names if WEIGHT_FILE.fullmatch(name)]
     if prefix and (_CHECKPOINT_MARKS.intersection(names) or (weights and CONFIG in names)):
         return
     for name in set(names).difference(weights, _NEVER_COPIED):
         path = folder / name
-        if path.is_file():
+        if storage.is_file(path):
             yield prefix + name
-        elif path.is_dir() and path.resolve() not in above and not name.endswith(".ckptjobs"):
-            saved = runs.iteration_of(name) is not None and any(map(_holds_weights, path.rglob("*")))
-            yield from () if saved else _side_names(path, f"{prefix}{name}/", above | {path.resolve()})
+        elif storage.is_dir(path) and storage.real(path) not in above and not _is_no_side_folder(path):
+            yield from _side_names(path, f"{prefix}{name}/", above | {storage.real(path)})
 
 
-def _holds_weights(path: Path) -> bool:
-    return bool(WEIGHT_FILE.fullmatch(path.name))
+def _is_no_side_folder(path: Path) -> bool:
+    if _LIKE_A_SAVE.fullmatch(path.name):
+        return any(WEIGHT_FILE.fullmatch(Path(name).name) for name in storage.files_under(path))
+    return path.name.endswith(".ckptjobs")
+
+
+def has_weights(names: Collection[str]) -> bool:
+    """Whether a folder with these names has weights that transformers would look for."""
+    return any(single in names or single + _INDEX in names for single in (WEIGHTS, PICKLED_WEIGHTS))
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that transformers would load, in its order of preference."""
-    for single in (WEIGHTS, _PICKLED_WEIGHTS):
-        if (folder / single).exists():
+    for single in (WEIGHTS, PICKLED_WEIGHTS):
+        index = folder / (single + _INDEX)
+        if storage.exists(folder / single):
             return [folder / single]
-        if (index := folder / (single + _INDEX)).exists():
-            if not isinstance(homes := read_json(index).get("weight_map"), dict):
+        if storage.exists(index):
+            homes = read_json(index).get("weight_map")
+            if not isinstance(homes, dict):
                 raise Refusal(index, "this index has no weight_map", RESTORE)
             return sorted({named_by(index, name) for name in homes.values()})
     return []
@@ -119,15 +136,16 @@ def weight_files(folder: Path) -> list[Path]:
 def unfetched(folder: Path) -> bool:
     """A clone without Git LFS has pointers for weights, and a download of `*.json` an index without its shards."""
 
-    def absent(path: Path) -> bool:
-        return not path.exists() or (path.stat().st_size < 200 and path.read_bytes().startswith(b"version https:"))
+    def is_absent(path: Path) -> bool:
+        status = storage.status(path)
+        return status is None or (status.st_size < 200 and storage.read_bytes(path).startswith(b"version https:"))
 
-    return any(map(absent, weight_files(folder)))
+    return any(map(is_absent, weight_files(folder)))
 
 
 def read_weights(folder: Path) -> dict[str, Lazy]:
     paths = weight_files(folder)
-    if missing := [path.name for path in paths if not path.exists()]:
+    if missing := [path.name for path in paths if not storage.exists(path)]:
         raise Refusal(folder, f"its index names files that are missing: {some(missing)}", "Download the model again.")
     tensors: dict[str, Lazy] = {}
     for path in paths:

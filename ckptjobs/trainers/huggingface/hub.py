@@ -33,10 +33,13 @@ class HubModel(hf.Model):
     def _revision(self) -> str:
         return self.folder.name
 
+    def _cached_weights(self) -> dict[str, Lazy]:
+        return {} if hf.unfetched(self.folder) else hf.read_weights(self.folder)
+
     @cached_property
     def headers(self) -> Mapping[str, Lazy]:
         """From the cache, else by range requests. Without either, transformers decides, as for any bare config."""
-        if cached := not hf.unfetched(self.folder) and hf.read_weights(self.folder):
+        if cached := self._cached_weights():
             return cached
         try:
             files = hub.get_safetensors_metadata(self.name, revision=self._revision).files_metadata.values()
@@ -51,6 +54,6 @@ class HubModel(hf.Model):
         for pattern in ("model*.safetensors", "pytorch_model*.bin"):
             with _asking(self.name):
                 hub.snapshot_download(self.name, revision=self._revision, allow_patterns=pattern)
-            if not hf.unfetched(self.folder) and (found := hf.read_weights(self.folder)):
+            if found := self._cached_weights():
                 return found
         return {}

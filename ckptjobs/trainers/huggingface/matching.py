@@ -1,46 +1,80 @@
-"""The model in an FSDP trainer's checkpoint, under the names that its Hugging Face origin has on disk."""
+"""The model in a state that has transformers' own names, under whatever prefix and wrappers."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.trainers.fsdp import titan
-from ckptjobs.trainers.huggingface import prefixes as wrappers
-from ckptjobs.trainers.huggingface.expected import Target
+from ckptjobs.trainers.huggingface import prefixes
+from ckptjobs.trainers.huggingface.origin import Origin
+from ckptjobs.trainers.state import State
+
+TEXT_PART = "language_model."
 
 
 @dataclass(frozen=True)
 class Found:
-    match: wrappers.Match
-    tensors: dict[str, Lazy]
-    on_disk: bool
-    """The names are those on disk already. Otherwise `to_disk` has yet to be applied."""
+    """A checkpoint's model, under the origin's names."""
+
+    state: State
+    on_disk: bool = True
+    """The names are those on disk. Otherwise they are those in memory, and `to_disk` has yet to be applied."""
+    prefix: str | None = None
+    beside: Sequence[str] = ()
+    """Weights outside the prefix, under the checkpoint's names."""
+    text_only: bool = False
+    """The run trained the text part of a multimodal origin as a model of its own."""
+    unbuilt: Collection[str] = ()
+    """Names that may be written though neither the origin nor transformers has them, as MTP layers are."""
+    dropped: Sequence[str] = ()
+    """What was left out already, under the checkpoint's names."""
+    differences: Sequence[str] = ()
+    """Where the trainer's own saved settings disagree with the origin's config."""
+
+    @classmethod
+    def under(cls, match: prefixes.Match, state: State, where: Path) -> "Found":
+        state.require_equal_replicas(set(match.names.values()), where)
+        model = state.rearranged(lambda tensors: {name: tensors[key] for name, key in match.names.items()})
+        return cls(model, prefix=match.prefix, beside=match.beside)
+
+    def to_disk(self, state: State, origin: Origin) -> State:
+        """`state` is the one that was found, or what the caller has made of it."""
+        return state if self.on_disk else state.rearranged(origin.require_architecture().to_disk)
 
 
-def find(saved: Mapping[str, Lazy], target: Target, prefix: str | None, where: Path) -> Found:
-    def under(wanted: set[str]) -> tuple[wrappers.Match, dict[str, Lazy]]:
-        match = wrappers.match(saved, wanted, prefix, where)
-        return match, {name: saved[key] for name, key in match.names.items()}
-
-    config = target.origin.config
-    if titan.applies(saved, config):
-        match, tensors = under(titan.own_names(saved))
-        return Found(match, titan.to_hf(tensors, config, str(where)), on_disk=True)
-    stored = target.by_headers(with_packed=True)
+def find(state: State, origin: Origin, prefix: str | None, where: Path) -> Found:
+    saved, stored = state.weights, origin.by_headers(with_packed=True)
     if stored.shapes:
-        try:
-            match, tensors = under(set(stored.shapes))
-            if stored.admits(tensors) and not match.beside:
-                return Found(match, tensors, on_disk=True)
-        except Refusal:
-            pass  # with transformers' names it may fit, and if not, the refusal below is the better informed
-    if (model := target.architecture) is None:
-        return Found(*under(set(stored.shapes)), on_disk=True)
-    return Found(*under({*model.in_memory, *(stored.shapes or model.on_disk)}), on_disk=False)
+        with suppress(Refusal):  # with transformers' names it may fit, and if not, that refusal is the better informed
+            match = prefixes.match(saved, stored.shapes, prefix, where)
+            if not match.beside and stored.admits({name: saved[key] for name, key in match.names.items()}):
+                return Found.under(match, state, where)
+    model = origin.architecture
+    if model is None:
+        return Found.under(prefixes.match(saved, stored.shapes, prefix, where), state, where)
+    text_names = {name.replace(TEXT_PART, "", 1): name for name in model.in_memory if TEXT_PART in name}
+    if text_names and not any(TEXT_PART in name for name in saved):
+        return _text_part(state, origin, text_names, prefix, where)
+    match = prefixes.match(saved, {*model.in_memory, *(stored.shapes or model.on_disk)}, prefix, where)
+    return replace(Found.under(match, state, where), on_disk=False)
 
 
-def to_disk(found: Found, tensors: Mapping[str, Lazy], target: Target) -> dict[str, Lazy]:
-    """`tensors` are those that were found, or what the caller has made of them."""
-    return dict(tensors) if found.on_disk else target.require_architecture().to_disk(tensors)
+def _text_part(state: State, origin: Origin, text_names: dict[str, str], prefix: str | None, where: Path) -> Found:
+    """`AutoModelForCausalLM` builds `model.layers.0` where the whole model has `model.language_model.layers.0`."""
+    model = origin.require_architecture()
+    others = {name for name in model.in_memory if TEXT_PART not in name}
+    match = prefixes.match(state.weights, {*text_names, *others, *origin.headers}, prefix, where)
+    # Whole modules move, such as `model.layers.`, so that an adapter's tensors move with their weights.
+    modules = {}
+    for name in text_names.values():
+        outer, _, inner = name.partition(TEXT_PART)
+        module = ".".join(inner.split(".")[: 2 if inner.startswith("model.") else 1]) + "."
+        modules[outer + module] = outer + TEXT_PART + module
+
+    def whole_name(name: str) -> str:
+        module = next((module for module in modules if name.startswith(module)), None)
+        return name if module is None else modules[module] + name.removeprefix(module)
+
+    renamed = replace(match, names={whole_name(name): key for name, key in match.names.items()})
+    return replace(Found.under(renamed, state, where), on_disk=False, text_only=True)

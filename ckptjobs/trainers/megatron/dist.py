@@ -33,7 +33,7 @@ class Distributed(MegatronCheckpoint):
         if backend != "torch_dist":
             fix = "Load it in the Megatron that saved it, and save it with --ckpt-format torch_dist."
             raise Refusal(folder / BACKENDS, f"its backend is {backend!s:.50}, which we cannot read", fix)
-        self._stored = dcp.Checkpoint(folder)
+        self._stored = dcp.Contents(folder)
         self._keys = self._model_keys()
         self.common = self._common(promised="common_backend" in backends)
         self.args = args_in(self.common) or _bridge_args(folder / _BRIDGE_CONFIG)

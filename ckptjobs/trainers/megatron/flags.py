@@ -49,7 +49,7 @@ def parse(texts: Iterable[str], ours: Collection[str]) -> dict[str, Any]:
             _refuse_misspelling(name, ours)
             values = found[name] = [value] if equals else []
         elif values is None or (word.startswith("-") and not _NUMBER.fullmatch(word)):
-            raise Refusal(word, "this is no option, and no value of one", "See `ckptjobs megatron-to-hf --help`.")
+            raise Refusal(word, "unexpected argument", "Put quotes around a value that has spaces.")
         else:
             values.append(word)
     return {name: _value(values) for name, values in found.items()}

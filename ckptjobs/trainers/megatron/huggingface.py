@@ -6,13 +6,13 @@ from typing import Any
 
 from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.patterns import as_flags
 from ckptjobs.core.values import same_bits
 from ckptjobs.models import outline
 from ckptjobs.models.families import family_of
 from ckptjobs.models.family import Family
 from ckptjobs.models.model import Args, Model, Tensors
-from ckptjobs.trainers.huggingface.expected import is_derived
-from ckptjobs.trainers.huggingface.fitting import as_flags
+from ckptjobs.trainers.huggingface.origin import is_derived
 from ckptjobs.trainers.megatron import arguments, checks, names
 from ckptjobs.trainers.megatron.checkpoint import MegatronCheckpoint, Skip, count_in
 from ckptjobs.trainers.megatron.names import EMBEDDING, OUTPUT

@@ -11,14 +11,14 @@ from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy, join, zeros
 from ckptjobs.core.plan import File, Unit, alone
 from ckptjobs.formats import dcp_writer, pickles
-from ckptjobs.trainers import runs
 from ckptjobs.trainers.megatron import dist_writer, legacy, legacy_writer, names
 from ckptjobs.trainers.megatron.checkpoint import DEGREE_ARGS, Target, count_in
 from ckptjobs.trainers.megatron.cuts import Cuts
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, OUTPUT
+from ckptjobs.trainers.save import TRACKER, megatron_folder, order
 
 FILES = (
-    runs.TRACKER,
+    TRACKER,
     rf"(?P<iteration>iter_[0-9]+|release)/({dcp_writer.FILES}|metadata\.json|common\.pt)",
     rf"(?P<iteration>iter_[0-9]+|release)/{legacy.RANK_FOLDER.pattern}/(?P<weights>model_optim_rng|distrib_optim)\.pt",
 )
@@ -62,19 +62,19 @@ def write(tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, 
         layout["transformer_impl"] = "transformer_engine" if target.spelling.transformer_engine else "local"
         layout["moe_grouped_gemm"] = target.spelling.grouped and any(EXPERTS in name for name in padded)
 
-    common = {"checkpoint_version": 3.0, "iteration": max(runs.order(target.iteration), 0), **target.common}
+    common = {"checkpoint_version": 3.0, "iteration": max(order(target.iteration), 0), **target.common}
     if args.keys() >= {"num_layers", "hidden_size", "num_attention_heads"}:
         saved = {**args, **_PIPELINE_ARGS, **layout, "no_save_optim": True, "no_save_rng": True}
         saved |= {"transformer_pipeline_model_parallel_size": degrees.pp, "use_dist_ckpt": target.format != "legacy"}
         common["args"] = pickles.instance("argparse", "Namespace", saved)
-    folder = runs.megatron_folder(target.iteration) + "/"
+    folder = megatron_folder(target.iteration) + "/"
     if target.format == "legacy":
         units = legacy_writer.units(padded, common, target, cuts, stages, folder)
     else:
         periods = (args.get(name) for name in ("moe_layer_freq", "linear_attention_freq"))
         numbered = target.spelling.numbered or any(period not in (None, 0, 1) for period in periods)
         units = alone(dist_writer.files(padded, common, dist_writer.Keys.of(padded, target, cuts, numbered), folder))
-    return Written([*units, (File(runs.TRACKER, [str(target.iteration).encode()]),)], layout)
+    return Written([*units, (File(TRACKER, [str(target.iteration).encode()]),)], layout)
 
 
 def _padded(tensors: Mapping[str, Lazy], multiple: int, where: Path) -> dict[str, Lazy]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import limits, receipt
+from ckptjobs.core import limits, receipt, storage
 from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File
@@ -14,11 +14,11 @@ from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.stored import whole_file
 from ckptjobs.formats import pickles, torch_file
-from ckptjobs.trainers import runs
-from ckptjobs.trainers.agreement import brief, require_agreement
+from ckptjobs.trainers.agreement import brief, iteration_in, require_agreement
+from ckptjobs.trainers.save import TRACKER, Save, megatron_folder
 
 FILES = (
-    re.escape(runs.TRACKER),
+    re.escape(TRACKER),
     r"tokenizer\.model",
     r"(?P<iteration>iter_[0-9]+|release)/mp_rank_[0-9_]+/(?P<weights>model_optim_rng|model_rng|optim)\.pt",
 )
@@ -29,6 +29,7 @@ _MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")
 _OPTIMIZER_SHARD = "optim.pt"
 _TP, _PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
 _SHARED_ARGS = (_TP, _PP, "num_layers", "hidden_size", "num_attention_heads", "num_attention_heads_kv", "kv_channels")
+_OWN_ARGS = {"num_attention_heads_kv", "parallel_attn", "glu_activation", "tie_embed_logits"}
 _FOREIGN = "Name a checkpoint of epfLLM's Megatron-LLM."
 
 
@@ -52,9 +53,8 @@ class Rank:
     @property
     def models(self) -> list[dict[Any, Any]]:
         """The state of each virtual stage, in order."""
-        keys = ["model"] if "model" in self.tree else []
-        keys += (key for stage in range(len(self.tree)) if (key := f"model{stage}") in self.tree)
-        models = [self.tree[key] for key in keys]
+        keys = ["model", *(f"model{stage}" for stage in range(len(self.tree)))]
+        models = [self.tree[key] for key in keys if key in self.tree]
         if not models or not all(isinstance(m, dict) and isinstance(m.get("language_model"), dict) for m in models):
             raise Refusal(self.path, "it has no `language_model` under `model`, so no query_key_value either", _FOREIGN)
         return models
@@ -65,7 +65,7 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class RankFiles:
     iteration: Iteration
     stages: Sequence[Sequence[Rank]]
     """The tensor-parallel ranks of each pipeline stage."""
@@ -78,12 +78,12 @@ class Checkpoint:
 
     def name_of(self, rank: Rank) -> str:
         """The rank's file, as a path in a run's folder."""
-        return f"{runs.megatron_folder(self.iteration)}/{rank.path.parent.name}/{rank.path.name}"
+        return f"{megatron_folder(self.iteration)}/{rank.path.parent.name}/{rank.path.name}"
 
 
-def _holding(save: runs.Save, files: Sequence[str]) -> list[Path]:
+def _holding(save: Save, files: Sequence[str]) -> list[Path]:
     paths = (save.folder / name / file for name in save.names if _RANK_FOLDER.fullmatch(name) for file in files)
-    return list(filter(Path.exists, paths))
+    return list(filter(storage.exists, paths))
 
 
 def _rank(path: Path) -> Rank:
@@ -93,8 +93,23 @@ def _rank(path: Path) -> Rank:
     return Rank(path, file.tree, file.protocol)
 
 
-def first_rank(save: runs.Save) -> Rank | None:
-    return next(map(_rank, _holding(save, _MODEL_FILES)), None)
+def rank_files(save: Save) -> list[str]:
+    """The model's files in the ranks' folders. NVIDIA's Megatron has the same."""
+    inside = {rank: storage.names(save.folder / rank) for rank in filter(_RANK_FOLDER.fullmatch, save.names)}
+    return [f"{rank}/{name}" for rank, names in inside.items() for name in names if name.startswith("model_")]
+
+
+def signs(save: Save) -> tuple[bool, bool]:
+    """Whether the first rank has args that only this fork has, and a `language_model`, as before Megatron Core."""
+    paths = (save.folder / name / file for name in save.names if _RANK_FOLDER.fullmatch(name) for file in _MODEL_FILES)
+    try:
+        rank = next(map(_rank, filter(storage.exists, paths)), None)
+    except Refusal:
+        return False, False
+    if rank is None:
+        return False, False
+    model = rank.tree.get("model", rank.tree.get("model0"))
+    return not _OWN_ARGS.isdisjoint(rank.args), isinstance(model, dict) and "language_model" in model
 
 
 def _rank_folders(first: Rank, found: Sequence[str]) -> list[list[str]]:
@@ -103,14 +118,15 @@ def _rank_folders(first: Rank, found: Sequence[str]) -> list[list[str]]:
     pp = first.count(_PP, 1 + max(int(place[2] or 0) for place in places))
     if tp * pp > limits.RANKS:
         raise Refusal(first.path, f"its args give {tp * pp} ranks, past the limit of {limits.RANKS}", _FOREIGN)
-    return [[f"mp_rank_{rank:02}" + f"_{stage:03}" * (pp > 1) for rank in range(tp)] for stage in range(pp)]
+    suffixes = [f"_{stage:03}" for stage in range(pp)] if pp > 1 else [""]
+    return [[f"mp_rank_{rank:02}{suffix}" for rank in range(tp)] for suffix in suffixes]
 
 
-def read(save: runs.Save) -> Checkpoint:
+def read(save: Save) -> RankFiles:
     """Headers alone. Every rank that `args` speaks of must be there, and from the same save."""
     folder, paths = save.folder, _holding(save, _MODEL_FILES)
     if not paths:
-        fix = f"Name the folder that holds {runs.TRACKER}, or choose another iteration."
+        fix = f"Name the folder that holds {TRACKER}, or choose another iteration."
         raise Refusal(folder, f"it has no rank files such as mp_rank_00/{_MODEL_FILES[0]}", fix)
     found = {path.parent.name: path for path in paths}
     if twice := [path.parent.name for path in paths if found[path.parent.name] != path]:
@@ -131,9 +147,8 @@ def read(save: runs.Save) -> Checkpoint:
         facts[key] = {name: brief(rank.tree.get(key)) for name, rank in ranks.items()}
     facts["the number of virtual stages"] = {name: str(len(rank.models)) for name, rank in ranks.items()}
     require_agreement(folder, facts)
-    inner = runs.iteration_of(brief(first.tree.get("iteration")))
-    return Checkpoint(
-        save.iteration if save.iteration is not None else inner or "release",
+    return RankFiles(
+        iteration_in(first.tree.get("iteration")) if save.iteration is None else save.iteration,
         [[ranks[name] for name in stage] for stage in stages],
         _holding(save, [_OPTIMIZER_SHARD]),
     )
@@ -141,6 +156,6 @@ def read(save: runs.Save) -> Checkpoint:
 
 def side_files(run: Path | None, iteration: Iteration) -> list[File]:
     """A new tracker, and the plain files beside the old one, such as the tokenizer."""
-    beside = sorted(path for path in run.iterdir() if path.is_file()) if run else []
-    copied = (File(path.name, [whole_file(path)]) for path in beside if path.name not in (runs.TRACKER, receipt.NAME))
-    return [File(runs.TRACKER, [str(iteration).encode()]), *copied]
+    beside = [run / name for name in storage.names(run) if storage.is_file(run / name)] if run else []
+    copied = (File(path.name, [whole_file(path)]) for path in beside if path.name not in (TRACKER, receipt.NAME))
+    return [File(TRACKER, [str(iteration).encode()]), *copied]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy
+from ckptjobs.trainers.agreement import dotted
 
 Keys = tuple[Any, ...]
 """The keys and indices that lead to a value in a tree."""
@@ -20,12 +21,6 @@ class Parameter(NamedTuple):
     tensor: Lazy
 
 
-def dotted(keys: Keys) -> str:
-    return ".".join(
-        key if type(key) is str else str(key) if type(key) is int and key < 1 << 64 else "?" for key in keys
-    )
-
-
 def _groups(stages: Sequence[Mapping[Keys, Lazy]]) -> list[list[Parameter]]:
     """The matrices, then the vectors. Each is in the order of `named_parameters()`, where a stage's head is first."""
     ordered = [
@@ -35,7 +30,7 @@ def _groups(stages: Sequence[Mapping[Keys, Lazy]]) -> list[list[Parameter]]:
     return [group for group in groups if group]
 
 
-def owners(
+def owners_of(
     optimizer: Any, tensors: Mapping[Keys, Lazy], stages: Sequence[Mapping[Keys, Lazy]], where: Path
 ) -> dict[Keys, Parameter]:
     """The parameter of each of the optimizer's `tensors`, counters and scales aside.

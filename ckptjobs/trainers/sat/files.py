@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import limits
+from ckptjobs.core import limits, storage
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File, json_file
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.sources import RESTORE, read_json
 from ckptjobs.formats import torch_file
-from ckptjobs.trainers import runs
-from ckptjobs.trainers.agreement import brief, require_agreement
+from ckptjobs.trainers.agreement import brief, iteration_in, require_agreement
+from ckptjobs.trainers.save import LATEST, Save
 
 CONFIG = "model_config.json"
 RANK_FILE = re.compile(r"mp_rank_(0[0-9]|[1-9][0-9]{1,9})_model_states\.pt")
-FILES = (runs.SAT_TRACKER, re.escape(CONFIG), rf"(?P<iteration>[0-9]+|release)/(?P<weights>{RANK_FILE.pattern})")
+FILES = (LATEST, re.escape(CONFIG), rf"(?P<iteration>[0-9]+|release)/(?P<weights>{RANK_FILE.pattern})")
 """`Plan.replaces` for such an output."""
 
 _DEGREE = "model_parallel_size"
@@ -30,7 +30,7 @@ def rank_file(rank: int) -> str:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class RankFiles:
     folder: Path
     iteration: Iteration
     trees: Sequence[Mapping[Any, Any]]
@@ -56,7 +56,7 @@ class Checkpoint:
 
     def side_files(self, tp: int) -> list[File]:
         config = [] if self.config is None else [json_file(CONFIG, self.config | {_DEGREE: tp})]
-        return [File(runs.SAT_TRACKER, [str(self.iteration).encode()]), *config]
+        return [File(LATEST, [str(self.iteration).encode()]), *config]
 
 
 def _tree(path: Path) -> dict[Any, Any]:
@@ -69,12 +69,12 @@ def _tree(path: Path) -> dict[Any, Any]:
     return tree
 
 
-def read(save: runs.Save) -> Checkpoint:
+def read(save: Save) -> RankFiles:
     """Headers alone. Whether the last ranks are there shows only in the shapes, which are the layout's business."""
     folder = save.folder
     found = {int(match[1]) for match in map(RANK_FILE.fullmatch, save.names) if match}
     if not found:
-        fix = f"Name the folder that holds `{runs.SAT_TRACKER}`, or choose another iteration."
+        fix = f"Name the folder that holds `{LATEST}`, or choose another iteration."
         raise Refusal(folder, f"it has no rank files such as {rank_file(0)}", fix)
     if len(found) <= max(found):
         missing = some(rank_file(rank) for rank in range(min(max(found), limits.RANKS)) if rank not in found)
@@ -87,9 +87,9 @@ def read(save: runs.Save) -> Checkpoint:
 
     first = trees[rank_file(0)]
     config = (save.root or folder) / CONFIG
-    return Checkpoint(
+    return RankFiles(
         folder,
-        save.iteration if save.iteration is not None else runs.iteration_of(brief(first.get("iteration"))) or "release",
+        iteration_in(first.get("iteration")) if save.iteration is None else save.iteration,
         list(trees.values()),
-        read_json(config) if config.exists() else None,
+        read_json(config) if storage.exists(config) else None,
     )

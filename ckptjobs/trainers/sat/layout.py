@@ -48,7 +48,8 @@ _FOREIGN = "Only GLM-130B's layer and SAT's default layer can be resharded."
 
 def in_layer(name: str) -> str:
     """The name within its layer. Empty for a tensor outside the layers."""
-    return match[2] if (match := _LAYER.fullmatch(name)) else ""
+    match = _LAYER.fullmatch(name)
+    return match[2] if match else ""
 
 
 def _first(name: str) -> str:
@@ -56,7 +57,8 @@ def _first(name: str) -> str:
 
 
 def _axes(name: str) -> tuple[str, ...] | None:
-    if (weight := in_layer(name).removesuffix(SCALE)) in LINEAR and name.endswith(SCALE):
+    weight = in_layer(name).removesuffix(SCALE)
+    if weight in LINEAR and name.endswith(SCALE):
         return _IN_A_LAYER[weight][:1]
     return ("hidden",) if _NORM.fullmatch(name) else _IN_A_LAYER.get(in_layer(name)) or _OUTSIDE.get(name)
 
@@ -124,8 +126,8 @@ class Layout:
 
     def shards(self, name: str, tp: int) -> list[Lazy]:
         """What each of `tp` ranks holds. The degree must fit."""
-        held = self.copies(name)
-        if (cut := self.cut(name)) is None or tp == self.tp:
+        held, cut = self.copies(name), self.cut(name)
+        if cut is None or tp == self.tp:
             return [held[self.feeders(rank, tp)[0]] for rank in range(tp)]
         wholes = [join(parts, cut.axis) for parts in zip(*(t.split(cut.blocks, cut.axis) for t in held), strict=True)]
         return [join(parts, cut.axis) for parts in zip(*(t.chunk(tp, cut.axis) for t in wholes), strict=True)]
@@ -169,7 +171,8 @@ def recognise(ranks: Sequence[Mapping[str, Lazy]], config: Mapping[str, Any], wh
     attention, inner = (weight.shape[1] * (2 if bits == 4 else 1) for weight in (dense, down))
     keys = (qkv.shape[0] - attention) // 2
     family = GLM if up.shape[0] == 2 * inner else DEFAULT
-    if family == GLM and (extras := [name for name in (POSITIONS, _first(GATE)) if name in rank]):
+    extras = [name for name in (POSITIONS, _first(GATE)) if name in rank]
+    if family == GLM and extras:
         cause = f"{_first(UP)} has two halves, as GLM-130B's has, but GLM-130B has no {some(extras)}"
         raise Refusal(where, cause, _FOREIGN)
     named = config.get("model_class")

@@ -1,0 +1,153 @@
+"""From any checkpoint to the model that it holds, as a Hugging Face folder would hold it. Every target starts here."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ckptjobs.core import dtypes
+from ckptjobs.core.dtypes import BFLOAT16, FLOAT32
+from ckptjobs.core.errors import Refusal, log, natural, some
+from ckptjobs.core.patterns import Patterns
+from ckptjobs.core.receipt import Source
+from ckptjobs.trainers.huggingface import adapters, config, fitting, precision, run_settings
+from ckptjobs.trainers.huggingface.adapters import LoraChoice
+from ckptjobs.trainers.huggingface.matching import Found
+from ckptjobs.trainers.huggingface.origin import RIGHT_ORIGIN, Origin, open_model
+from ckptjobs.trainers.state import State, Tensors
+from ckptjobs.trainers.trainer import Checkpoint, Selection
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What the user wants done to the model on its way."""
+
+    lora: LoraChoice = field(default_factory=LoraChoice)
+    fill: Patterns = field(default_factory=Patterns)
+    dtype: str | None = None
+    quantize: bool = False
+    allow_mismatch: bool = False
+
+
+@dataclass(frozen=True)
+class Export:
+    state: State
+    """Under the origin's names on disk, or under an adapter's."""
+    config: dict[str, Any]
+    """The origin's, made true of the state. For an adapter, peft's."""
+    origin: Origin
+    source: Source
+    dropped: Sequence[str]
+    details: dict[str, object]
+    """For the receipt."""
+    is_adapter: bool = False
+
+
+def origin_for(
+    checkpoint: Checkpoint, name: str | None, trust_remote_code: bool = False, vocab_size: int | None = None
+) -> Origin:
+    """The origin that the user named, or else the model that the trainer described beside its weights."""
+    model = open_model(name) if name else run_settings.saved_model(checkpoint.surroundings)
+    if model is None:
+        cause = "it has no config.json of a Hugging Face model, and no origin was named"
+        raise Refusal(checkpoint.save.folder, cause, "Pass --origin-hf-dir: the model that training began from.")
+    return Origin(model, trust_remote_code, vocab_size)
+
+
+def export(checkpoint: Checkpoint, origin: Origin, selection: Selection, changes: Changes) -> Export:
+    where = checkpoint.save.folder
+    found = _without_dropped(checkpoint.find_model(origin, selection), selection.drop, where)
+    details: dict[str, object] = {} if found.prefix is None else {"prefix": found.prefix}
+    adapter = adapters.find(found, origin, changes.lora, checkpoint.surroundings)
+    if adapter and changes.lora.mode == "adapter":
+        weights, settings = adapter.alone()
+        model = _Model(State(precision.with_dtype(weights, origin, changes.dtype)), settings, found.dropped, ())
+    else:
+        state, filled = found.state, list[str]()
+        if adapter:
+            weights, filled = adapter.merged(changes.fill, in_float32=changes.dtype is not None)
+            state = State(weights)
+        model = _whole_model(replace(found, state=found.to_disk(state, origin)), origin, selection.drop, changes, where)
+        model = replace(model, filled=[*filled, *model.filled])
+
+    differences = [*found.differences, *run_settings.differences(checkpoint.surroundings, origin)]
+    run_settings.require_none(differences, origin, where, allowed=changes.allow_mismatch)
+    for pattern in selection.drop.unused(model.dropped) + changes.fill.unused(model.filled):
+        log.warning("the pattern %r changed nothing", pattern)
+    lists = {"filled_from_origin": _sorted(model.filled), "dropped": _sorted(model.dropped)}
+    details |= {key: names for key, names in (lists | {"differs_from_origin": differences}).items() if names}
+    is_adapter = changes.lora.mode == "adapter"
+    return Export(model.state, model.config, origin, checkpoint.save.source, model.dropped, details, is_adapter)
+
+
+@dataclass(frozen=True)
+class _Model:
+    state: State
+    config: dict[str, Any]
+    dropped: Sequence[str]
+    filled: Sequence[str]
+
+
+def _sorted(names: Iterable[str]) -> list[str]:
+    return sorted(set(names), key=natural)
+
+
+def _without_dropped(found: Found, drop: Patterns, where: Path) -> Found:
+    if beside := [name for name in found.beside if not drop.match(name)]:
+        cause = f"the model is under {found.prefix!r}, but these weights lie outside that: {some(beside)}"
+        raise Refusal(where, cause, f"{RIGHT_ORIGIN} If they are no part of the model, pass --prefix {found.prefix!r}.")
+    dropped = {name for name in found.state.weights if drop.match(name)}
+    state = found.state.rearranged(lambda tensors: {name: t for name, t in tensors.items() if name not in dropped})
+    return replace(found, state=state, beside=(), dropped=[*found.dropped, *found.beside, *dropped])
+
+
+def _whole_model(found: Found, origin: Origin, drop: Patterns, changes: Changes, where: Path) -> _Model:
+    found = _without_dropped(found, drop, where)  # again, as patterns may be over names in memory or on disk
+    fit = fitting.fit(found.state.weights, origin, where, drop=drop, fill=changes.fill, unbuilt=found.unbuilt)
+    state = found.state.rearranged(fit.apply)
+    came_quantized = not origin.packed.isdisjoint(state.weights)
+    stays_quantized = came_quantized or changes.quantize
+    weights = state.weights
+    if not came_quantized:
+        precision.require_scales(weights, origin, where)
+    if fit.to_fill:
+        precision.require_own_scales(fit.to_fill, weights, origin, where)
+        filled = precision.from_origin(fit.to_fill, origin, None if stays_quantized else _fill_dtype(weights, changes))
+        fitting.require_places({name: filled[name] for name in fit.to_fill}, fit.to_fill, origin, Path(origin.name))
+        weights = {**weights, **filled}
+    if not changes.dtype:
+        _mention_float32(weights, origin)
+    weights = precision.with_dtype(weights, origin, changes.dtype)
+    if changes.quantize:
+        weights = precision.quantized_like(weights, origin)
+
+    dropped = [*found.dropped, *fit.dropped]
+    settings = copy.deepcopy(origin.config)
+    config.set_dtype(settings, config.held_dtypes(weights))
+    config.correct_mtp(settings, weights, dropped)
+    if origin.vocab_size:
+        config.set_vocab_size(settings, origin.vocab_size)
+    if not stays_quantized:
+        config.remove_quantization(settings)
+    return _Model(replace(state, weights=weights), settings, dropped, list(fit.to_fill))
+
+
+def _fill_dtype(weights: Tensors, changes: Changes) -> dtypes.DType:
+    """What an FP8 origin's weights become: the dtype that was asked for, or else that of the others."""
+    return dtypes.BY_NAME.get(changes.dtype or "") or next(iter(config.held_dtypes(weights)), BFLOAT16)
+
+
+def _mention_float32(weights: Tensors, origin: Origin) -> None:
+    usual = precision.main_dtype(origin)
+    if config.held_dtypes(weights)[:1] == [FLOAT32] and usual and usual.size < 4:
+        log.info("the weights are float32 and stay so; the origin is %s, and --dtype %s would cast them", usual, usual)
+
+
+def as_found(checkpoint: Checkpoint, origin: Origin, prefix: str | None = None) -> Tensors:
+    """For looking at a model: its tensors under the origin's names on disk, with nothing held against the origin."""
+    if checkpoint.format in ("hf", "peft"):
+        return checkpoint.state.weights
+    found = checkpoint.find_model(origin, Selection(prefix))
+    beside = {name: checkpoint.state.weights[name] for name in found.beside}
+    return {**found.to_disk(found.state, origin).weights, **beside}

@@ -1,0 +1,58 @@
+"""What a config and a tokenizer mean to transformers, however they are spelt. Importing this takes seconds."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ckptjobs.core.errors import Refusal, some
+from ckptjobs.trainers.huggingface.architecture import refusing
+from ckptjobs.trainers.huggingface.folder import Model
+
+_PROBE = " Checkpoints aren't  PORTABLE:\t1234567.89 é e\u0301 ﬁ 检查点 🙂\n\n    def f(x): return x\r\n"
+"""Shows a difference in normalising, splitting, or the tokens put around a text."""
+
+
+def with_defaults(models: Sequence[Model], trust_remote_code: bool) -> list[dict[str, Any]]:
+    """Each config with all that its class assumes. If transformers does not know the class, as they are written."""
+    try:
+        with refusing(models[0].name, "", ""):
+            loaded = [
+                transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=trust_remote_code)
+                for model in models
+            ]
+            return [json.loads(config.to_json_string(use_diff=False)) for config in loaded]
+    except Refusal:
+        return [model.config for model in models]
+
+
+def _meaning(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
+    """The padding token is left out: trainers set one where there is none, and no model's output depends on which."""
+    with refusing(str(folder), "transformers cannot load this tokenizer", ""):
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        return {
+            "vocabulary": tokenizer.get_vocab(),
+            "merges": json.loads(backend.to_str())["model"].get("merges") if backend else None,
+            "first token": tokenizer.bos_token,
+            "end token": tokenizer.eos_token,
+            "chat template": tokenizer.chat_template,
+            "encoding of a text": tokenizer.encode(_PROBE),
+        }
+
+
+def tokenizer_differences(saved: Path, origin: Path, trust_remote_code: bool) -> list[str]:
+    try:
+        run, theirs = _meaning(saved, trust_remote_code), _meaning(origin, trust_remote_code)
+    except Refusal as refusal:
+        return [f"the tokenizers' files differ, and what they mean is unknown, as {refusal.cause}"]
+    found = []
+    if changed := run["vocabulary"].items() ^ theirs["vocabulary"].items():
+        tokens = sorted({token for token, _ in changed})
+        found.append(f"the tokenizers do not agree on the tokens {some(map(repr, tokens))}")
+    if not run["chat template"]:  # it may have been saved with a processor, or not at all
+        del run["chat template"]
+    del run["vocabulary"]
+    return found + [f"the tokenizers differ in their {what}" for what in run if run[what] != theirs[what]]

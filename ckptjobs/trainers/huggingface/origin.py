@@ -1,0 +1,154 @@
+"""The origin, and the tensors that it calls for: by its headers where they suffice, else by transformers."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ckptjobs.core import storage
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.lazy import Lazy, Shape, replaced
+from ckptjobs.models import fp8
+from ckptjobs.trainers.huggingface.config import sections
+from ckptjobs.trainers.huggingface.folder import CONFIG, Model
+
+if TYPE_CHECKING:
+    from ckptjobs.trainers.huggingface.architecture import Architecture
+
+RIGHT_ORIGIN = "Name the origin that this model was trained from."
+HEAD = "lm_head.weight"
+
+PLAIN_CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+"""These have the same names on disk and in memory, keep nothing in float32, and tie nothing unless their config says
+so. Knowing that saves the seconds that transformers takes to start."""
+
+_TABLE = re.compile(r"(^|\.)(\w*inv_freq|position_ids|freqs_cis|masked_bias|causal_mask|(cos|sin)_cached)$")
+_PACKED = re.compile(
+    rf"({fp8.SCALE}|[._](qweight|qzeros|g_idx|scales|blocks)|\.(weight|input|activation|[kv])_(scale|packed|shape|zero_point)\w*"
+    r"|\.(SCB|weight_format)|\.weight\.\w+(\.\w+)?)$"
+)
+
+
+def open_model(name: str | Path) -> Model:
+    """A folder, or else a Hub id."""
+    if storage.is_dir(Path(name)):
+        return Model(Path(name))
+    if storage.exists(Path(name)):
+        raise Refusal(name, "this is a file", f"Name the folder that holds the model's {CONFIG}.")
+    if isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        from ckptjobs.trainers.huggingface.hub import HubModel
+
+        return HubModel(name)
+    raise Refusal(name, "there is no such folder", f"Name the folder that holds the model's {CONFIG}.")
+
+
+def is_derived(name: str, tensor: Lazy) -> bool:
+    """A table that the model computes from its config. Old releases of transformers saved these."""
+    return bool(_TABLE.search(name)) or (tensor.ndim == 4 and name.endswith(("attn.bias", "attention.bias")))
+
+
+@dataclass(frozen=True)
+class Expected:
+    shapes: dict[str, Shape]
+    """Every tensor that the output may have."""
+    tied: dict[str, str] = field(default_factory=dict)
+    """Each tied copy -> the name that is kept."""
+    optional: frozenset[str] = frozenset()
+
+    def admits(self, tensors: Mapping[str, Lazy]) -> bool:
+        return all(self.shapes.get(name) == tensor.shape for name, tensor in tensors.items())
+
+
+class Origin:
+    """The Hugging Face model that training began from. It gives an output its names, its config and its side files."""
+
+    def __init__(self, model: Model, trust_remote_code: bool = False, vocab_size: int | None = None) -> None:
+        self.model, self.name, self.folder = model, model.name, model.folder
+        self.trust_remote_code, self.vocab_size = trust_remote_code, vocab_size
+        self.undecided: Refusal | None = None
+        """Why transformers could not be asked, where the origin's headers had to do."""
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.model.config
+
+    @property
+    def headers(self) -> Mapping[str, Lazy]:
+        return self.model.headers
+
+    @property
+    def is_plain(self) -> bool:
+        return self.config.get("architectures") in [[name] for name in PLAIN_CLASSES] and "auto_map" not in self.config
+
+    @cached_property
+    def packed(self) -> set[str]:
+        """The origin's tensors that exist only because it is quantised."""
+        return {name for name in self.headers if self.model.quantized and _PACKED.search(name)}
+
+    def by_headers(self, with_packed: bool) -> Expected:
+        left_out = set() if with_packed else self.packed
+        shapes = {n: t.shape for n, t in self.headers.items() if n not in left_out and not is_derived(n, t)}
+        if self.vocab_size:
+            for name, shape in shapes.items():
+                if shape and name.endswith(("embed_tokens.weight", "head.weight")):
+                    shapes[name] = replaced(shape, 0, self.vocab_size)
+        embeddings = [name for name in shapes if name.endswith("embed_tokens.weight")]
+        if self.config.get("tie_word_embeddings") is True and len(embeddings) == 1:
+            absent = frozenset({HEAD} - shapes.keys())
+            return Expected({HEAD: shapes[embeddings[0]]} | shapes, {HEAD: embeddings[0]}, absent)
+        return Expected(shapes)
+
+    @cached_property
+    def may_hide_a_tie(self) -> bool:
+        """Whether the origin may hold both of two tied tensors, in a way that `by_headers` does not see.
+
+        A config that says nothing leaves it to the class, and Gemma's ties. `save_pretrained` writes a tied tensor once
+        to safetensors, but older files and other writers have both.
+        """
+        stated = {section["tie_word_embeddings"] for section in sections(self.config) if _states_tie(section)}
+        if self.is_plain or (stated == {False} and not self.config.get("is_encoder_decoder")):
+            return False
+        words = [section["vocab_size"] for section in sections(self.config) if section.get("vocab_size")]
+        tables = {name for name, tensor in self.headers.items() if tensor.ndim == 2 and tensor.shape[0] in words}
+        return not words or len(tables - self.by_headers(with_packed=True).tied.keys()) > 1
+
+    @cached_property
+    def architecture(self) -> "Architecture | None":
+        """None where transformers cannot build the model, but the origin has headers to go by."""
+        from ckptjobs.trainers.huggingface.architecture import Architecture
+
+        try:
+            return Architecture(self.model, self.trust_remote_code, self.vocab_size)
+        except Refusal as refusal:
+            if not self.headers:
+                raise
+            self.undecided = refusal
+            return None
+
+    def require_architecture(self) -> "Architecture":
+        if self.architecture is None:
+            assert self.undecided
+            raise self.undecided
+        return self.architecture
+
+    def tied_by_transformers(self) -> dict[str, str]:
+        """On disk: each tied copy -> the name that is kept."""
+        model = self.architecture
+        return {model.disk_name(copy): model.disk_name(kept) for copy, kept in model.tied.items()} if model else {}
+
+    def by_transformers(self) -> Expected:
+        stored, model = self.by_headers(with_packed=False), self.architecture
+        if model is None:
+            return stored
+        tied = self.tied_by_transformers()
+        own = stored.shapes.keys() - stored.optional
+        # Of tensors that are tied, write those that the origin has, and else the one that transformers keeps.
+        kept_by_origin = {kept for copy, kept in tied.items() if copy in own}
+        optional = {*tied, *kept_by_origin, *filter(model.may_lack, model.on_disk)} - own
+        return Expected({name: stored.shapes[name] for name in own} | model.on_disk, tied, frozenset(optional))
+
+
+def _states_tie(section: Mapping[str, Any]) -> bool:
+    return isinstance(section.get("tie_word_embeddings"), bool)

@@ -1,0 +1,94 @@
+"""Megatron as a target: from a model under Hugging Face's names, or from another Megatron checkpoint."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.plan import Plan
+from ckptjobs.core.sources import RESTORE
+from ckptjobs.trainers.agreement import iteration_in
+from ckptjobs.trainers.huggingface.export import Export
+from ckptjobs.trainers.megatron import flags, huggingface, names, writer
+from ckptjobs.trainers.megatron.checkpoint import Degrees, Format, Target, count_in
+from ckptjobs.trainers.megatron.trainer import MegatronSave
+from ckptjobs.trainers.state import Tensors
+
+Layers = Literal["transformer_engine", "local"]
+
+_KEPT = ("iteration", "num_floating_point_operations_so_far")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the user has asked for. None is the source's, or else the default."""
+
+    folder: Path
+    format: Format | None = None
+    tp: int | None = None
+    pp: int | None = None
+    ep: int | None = None
+    layers: Layers | None = None
+
+    def degrees(self, tensors: Iterable[str], old: Degrees | None = None) -> Degrees:
+        """TP cuts experts too, unless the source kept them whole or they have biases, which Megatron cannot cut."""
+        old, experts = old or Degrees(), [name for name in tensors if names.EXPERTS in name]
+        were_whole = bool(experts) and old.etp == 1 and old.tp > 1
+        tp = self.tp or old.tp
+        expert_tp = 1 if were_whole or any(name.endswith(".bias") for name in experts) else tp
+        return Degrees(tp, self.pp or old.pp, self.ep or old.ep, expert_tp)
+
+    def advice(self, lead: str, args: Mapping[str, Any]) -> str:
+        loading = {"load": self.folder, "no_load_optim": True, "no_load_rng": True}
+        return f"{lead}\n{flags.command_line({**args, **loading})}"
+
+
+def plan(model: Export, layout: Layout) -> Plan:
+    """A `release` checkpoint, which training starts from."""
+    origin = model.origin
+    imported = huggingface.from_hf(model.state.weights, model.config, origin.name)
+    transformer_engine = layout.layers != "local"
+    spelling = names.Spelling(transformer_engine, grouped=transformer_engine, prefix=imported.prefix)
+    degrees = layout.degrees(imported.tensors)
+    target = Target(layout.format or "torch_dist", degrees, spelling, family=imported.model.family)
+    written = writer.write(imported.tensors, huggingface.ALWAYS_SAVED | imported.args, target, Path(origin.name))
+    advice = layout.advice("Train it with these flags:", imported.args | written.layout)
+    return Plan(model.source, written.units, writer.FILES, [origin.folder], model.details, advice)
+
+
+def _require_whole(tensors: Tensors, args: Mapping[str, Any], folder: Path) -> None:
+    """With no config to hold it against, this is all that can show a missing stage."""
+    layers = {int(layer[2]) for layer in map(names.LAYER.fullmatch, tensors) if layer and layer[1] == "decoder"}
+    count = max(count_in(args, "num_layers", folder) or 1, names.layer_count(tensors))
+    ends = [names.EMBEDDING, "decoder.final_layernorm.weight"]
+    if args.get("untie_embeddings_and_output_weights"):
+        ends.append(names.OUTPUT)
+    if missing := [name for name in ends if name not in tensors]:
+        raise Refusal(folder, f"it lacks {some(missing)}", RESTORE)
+    if len(layers) != count:
+        raise Refusal(folder, f"it holds {len(layers)} of {count} layers", RESTORE)
+    if args.get("untie_embeddings_and_output_weights") is False and names.OUTPUT in tensors:
+        raise Refusal(folder, f"its args tie {names.OUTPUT} to the embeddings, but they differ", RESTORE)
+
+
+def reshard(checkpoint: MegatronSave, layout: Layout) -> Plan:
+    """The same weights, iteration and `args` at other degrees. It needs no origin, and so no known family."""
+    files, save = checkpoint.files, checkpoint.save
+    tensors = files.weights()
+    _require_whole(tensors, files.args, save.folder)
+    spelling = files.spelling()
+    transformer_engine = layout.layers != "local"
+    if layout.layers and spelling.transformer_engine != transformer_engine:
+        spelling = replace(spelling, transformer_engine=transformer_engine, grouped=transformer_engine)
+    common = {key: files.common[key] for key in _KEPT if key in files.common}
+    target = Target(
+        layout.format or ("legacy" if files.format == "legacy" else "torch_dist"),
+        layout.degrees(tensors, files.degrees),
+        spelling,
+        iteration_in(common.get("iteration")) if save.iteration is None else save.iteration,
+        common,
+    )
+    written = writer.write(tensors, files.args, target, save.folder)
+    advice = layout.advice("Load it with the model's flags and these:", written.layout)
+    return Plan(save.source, written.units, writer.FILES, advice=advice)

@@ -1,0 +1,90 @@
+"""Megatron Core and the trainers built on it, as a source."""
+
+from collections.abc import Iterable
+
+from ckptjobs.core import limits
+from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.sources import SourceFile
+from ckptjobs.formats import dcp
+from ckptjobs.trainers.huggingface.matching import Found
+from ckptjobs.trainers.huggingface.origin import Origin
+from ckptjobs.trainers.megatron import dist, huggingface, legacy
+from ckptjobs.trainers.megatron_llm import files as megatron_llm
+from ckptjobs.trainers.save import TRACKER, Save
+from ckptjobs.trainers.state import State
+from ckptjobs.trainers.trainer import Checkpoint, Description, Selection, Trainer
+
+_INDEX_SIGNS = (b"embedding.word_embeddings.weight", b"decoder.layers.")
+
+
+class MegatronSave(Checkpoint):
+    """Its state needs no replicas: reading the tensors compares them."""
+
+    def __init__(self, save: Save) -> None:
+        self.files = _open(save)
+        super().__init__(save, self.files.format)
+
+    def _read_state(self) -> State:
+        return State(huggingface.tensors(self.files))
+
+    def describe(self) -> Description:
+        return Description(model=self.state.weights, **huggingface.describe(self.files))
+
+    def find_model(self, origin: Origin, selection: Selection) -> Found:
+        dropped = []
+
+        def skip(name: str) -> bool:
+            if selection.drop.match(name):
+                dropped.append(name)
+                return True
+            return False
+
+        converted = huggingface.convert(
+            self.files,
+            origin.config,
+            origin.name,
+            on_disk=origin.headers,
+            flags=selection.megatron_flags,
+            vocab_size=origin.vocab_size,
+            skip=skip,
+        )
+        return Found(State(converted.tensors), unbuilt=converted.mtp, dropped=dropped)
+
+
+def _open(save: Save) -> dist.Distributed | legacy.Legacy:
+    """Headers alone. The files tell the format, since `args` may not."""
+    if dist.BACKENDS in save.names or dcp.is_among(save.names):
+        return dist.Distributed(save.folder)
+    if any(map(legacy.RANK_FOLDER.fullmatch, save.names)):
+        return legacy.Legacy(save.folder, save.names)
+    cause = f"this is no Megatron checkpoint, or its save did not finish: it holds {some(save.names) or 'nothing'}"
+    raise Refusal(save.folder, cause, "Name the folder that Megatron's --save was given, or one finished iteration.")
+
+
+def _holds(save: Save, name: str, signs: Iterable[bytes]) -> bool:
+    if name not in save.names:
+        return False
+    data = SourceFile(save.folder / name).whole(limits.PICKLE_BYTES)
+    return all(sign in data for sign in signs)
+
+
+class Megatron(Trainer):
+    name = "Megatron"
+    options = frozenset({"vocab_size", "megatron_flags"})
+    save_names = ("iter_([0-9]{1,18})",)
+    trackers = (TRACKER,)
+    needs_tracker = True
+
+    def weight_files(self, save: Save) -> list[str]:
+        return megatron_llm.rank_files(save)
+
+    def recognises(self, save: Save) -> bool:
+        if any(map(legacy.RANK_FOLDER.fullmatch, save.names)):
+            return not all(megatron_llm.signs(save))
+        return _holds(save, dist.BACKENDS, [b"sharded_backend"]) or _holds(save, dcp.INDEX, _INDEX_SIGNS)
+
+    def read(self, save: Save) -> MegatronSave:
+        return MegatronSave(save)
+
+
+MEGATRON = Megatron()

@@ -1,0 +1,39 @@
+"""What a checkpoint holds, whatever its files: lazy tensors by name."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptjobs.core.errors import Corrupt, natural, some
+from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.values import same_bits
+
+Tensors = Mapping[str, Lazy]
+
+
+class Replica(NamedTuple):
+    """A tensor, or a shard of one, that two ranks both saved."""
+
+    name: str
+    used: Lazy
+    """The one that goes into the state."""
+    other: Lazy
+
+
+@dataclass(frozen=True)
+class State:
+    weights: Tensors
+    replicas: Sequence[Replica] = ()
+
+    def rearranged(self, move: Callable[[Tensors], Tensors]) -> "State":
+        """Apply a function that renames, cuts and joins tensors, and computes nothing."""
+        return State(move(self.weights))
+
+    def require_equal_replicas(self, names: Container[str], where: Path) -> None:
+        """Only for these names: each rank's random state, for one, differs by design."""
+        compared = [replica for replica in self.replicas if replica.name in names]
+        unequal = {name for name, used, other in compared if not same_bits(used, other, trust_crcs=True)}
+        if unequal:
+            cause = f"several ranks hold a copy of these tensors, and they differ: {some(sorted(unequal, key=natural))}"
+            raise Corrupt(where, cause, "The ranks drifted apart, or come from different saves. Use another iteration.")

@@ -1,0 +1,119 @@
+"""What ckptjobs asks of a trainer. docs/adding-a-trainer.md walks through writing one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.patterns import Patterns
+from ckptjobs.core.receipt import Iteration
+from ckptjobs.formats.dcp import Header
+from ckptjobs.trainers.huggingface import matching, prefixes
+from ckptjobs.trainers.huggingface.matching import Found
+from ckptjobs.trainers.huggingface.origin import Origin
+from ckptjobs.trainers.save import Save
+from ckptjobs.trainers.state import State
+
+
+@dataclass(frozen=True)
+class Description:
+    """What `inspect` shows. None is what the checkpoint does not say."""
+
+    format: str
+    model: Mapping[str, Lazy | Header]
+    """The model's tensors, without the trainer's own."""
+    tp: int | None = None
+    pp: int | None = None
+    ep: int | None = None
+    ranks: int | None = None
+    family: str | None = None
+    optimizer_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the user has said about finding the model in a checkpoint."""
+
+    prefix: str | None = None
+    drop: Patterns = field(default_factory=Patterns)
+    megatron_flags: Mapping[str, Any] = field(default_factory=dict)
+    dequantize: bool = False
+
+
+class Checkpoint:
+    """One save, opened. As it stands, this class suits any save that has transformers' own names under some prefix."""
+
+    def __init__(self, save: Save, format: str, state: State | None = None) -> None:
+        self.save, self.format = save, format
+        self.surroundings = save.surroundings
+        """Where the trainer may have left a config, a tokenizer or an adapter's settings."""
+        self._state = state
+
+    @property
+    def state(self) -> State:
+        """Whole tensors under the trainer's own names."""
+        if self._state is None:
+            self._state = self._read_state()
+        return self._state
+
+    def _read_state(self) -> State:
+        """For a subclass that gives no state at first, because `format` and its own facts cost less to find."""
+        raise NotImplementedError
+
+    def describe(self) -> Description:
+        model = {name: tensor for name, tensor in self.state.weights.items() if not prefixes.is_trainer_state(name)}
+        return Description(self.format, model)
+
+    def find_model(self, origin: Origin, selection: Selection) -> Found:
+        """The model under the origin's names."""
+        return matching.find(self.state, origin, selection.prefix, self.save.folder)
+
+
+class OwnNamesOnly(Checkpoint):
+    """Of a trainer whose models have no Hugging Face counterpart that we know."""
+
+    def find_model(self, origin: Origin, selection: Selection) -> Found:
+        cause = f"a {self.format} checkpoint has no Hugging Face names"
+        raise Refusal(self.save.folder, cause, "Use it with a checkpoint of its own kind, and without an origin.")
+
+
+class Trainer(ABC):
+    """All that is known of one trainer's checkpoints. An instance in `registry.TRAINERS` is all that it takes."""
+
+    name: str
+    """As a message calls it: "this is a Megatron checkpoint"."""
+    job: str = "convert"
+    """The job that converts its checkpoints, which `inspect`, `init` and other jobs' refusals name."""
+    options: frozenset[str] = frozenset({"prefix", "lora", "lora_alpha", "lora_config"})
+    """Of the options of `convert` that suit only some inputs, those that suit this one."""
+    save_names: tuple[str, ...] = ()
+    """Regular expressions for a save's name in its run's folder. The first group is the iteration."""
+    model_folders: tuple[str, ...] = ()
+    """Subfolders of a save in which the model may be."""
+    trackers: tuple[str, ...] = ()
+    """Files in a run's folder that name its newest finished save."""
+    needs_tracker: bool = False
+    """Nothing but the tracker shows that a save is finished, so a job never takes the newest save without one."""
+
+    def weight_files(self, save: Save) -> list[str]:
+        """By names alone, the files in `save.folder` that hold weights. A DCP folder is known without this."""
+        return []
+
+    def is_writing(self, save: Save) -> bool:
+        """Whether the save shows a sign that this trainer has not finished it. Every trainer is asked of every save."""
+        return False
+
+    def iteration_inside(self, home: Path) -> Iteration | None:
+        """The iteration of a run's entry whose name gives none, such as `last.ckpt`. None if it is no save."""
+        return None
+
+    def recognises(self, save: Save) -> bool:
+        """Override this where other trainers' files have the same names."""
+        return bool(self.weight_files(save))
+
+    @abstractmethod
+    def read(self, save: Save) -> Checkpoint:
+        """Headers alone. A save that is damaged or not whole is refused."""
