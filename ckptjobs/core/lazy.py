@@ -45,6 +45,32 @@ def regions(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
             yield (*outer, first, *[0] * len(inner)), (*[1] * axis, min(step, shape[axis] - first), *inner)
 
 
+def _boxes_of_run(shape: Shape, first: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
+    """(start, shape) of the few boxes that, laid end to end, are the elements from `first` to `stop` in row order."""
+    if not shape:
+        yield (), ()
+        return
+    inner = shape[1:]
+    width = prod(inner)
+    while first < stop:
+        row, within = divmod(first, width)
+        rows = 0 if within else (stop - first) // width
+        if rows:
+            yield (row, *[0] * len(inner)), (rows, *inner)
+            first += rows * width
+        else:
+            end = min(width, within + stop - first)
+            for start, box in _boxes_of_run(inner, within, end):
+                yield (row, *start), (1, *box)
+            first += end - within
+
+
+def _is_run(region: Shape, shape: Shape) -> bool:
+    """Whether a region's elements follow each other in the row order of `shape`."""
+    first_long = next((axis for axis, size in enumerate(region) if size > 1), len(region))
+    return region[first_long + 1 :] == shape[first_long + 1 :]
+
+
 class Lazy(ABC):
     __slots__ = ("dtype", "shape")
     dtype: DType
@@ -108,9 +134,13 @@ class Lazy(ABC):
         return _Taken(self, np.asarray(indices, np.int64), axis % self.ndim)
 
     def reshape(self, *shape: int) -> "Lazy":
-        """The same elements in row order. Reads stay small while regions are runs of whole rows."""
+        """The same elements in row order. Whole rows, and any region of a flat buffer, are plain reads."""
         assert prod(shape) == prod(self.shape), (shape, self)
         return self if shape == self.shape else _Reshaped(self, shape)
+
+    def stored_run(self, first: int) -> "Lazy | None":
+        """Of a flat tensor: the elements from `first` on, as far as they lie together in one file. None if in none."""
+        return None
 
 
 class Held(Lazy):
@@ -149,6 +179,10 @@ class _Cropped(Lazy):
     def fill(self, start: Shape, out: Array, reader: Reader) -> None:
         self.source.fill(tuple(map(int.__add__, start, self.corner)), out, reader)
 
+    def stored_run(self, first: int) -> Lazy | None:
+        run = self.source.stored_run(self.corner[0] + first)
+        return run and run.narrow(0, 0, min(run.shape[0], self.shape[0] - first))
+
 
 class _Rearranged(Lazy):
     __slots__ = ("order", "source")
@@ -186,6 +220,10 @@ class _Joined(Lazy):
             window = out if end - position == stop - first else along(out, axis, position - first, end - first)
             self.parts[index].fill(replaced(start, axis, position - edges[index]), window, reader)
             position = end
+
+    def stored_run(self, first: int) -> Lazy | None:
+        index = bisect_right(self.edges, first) - 1
+        return self.parts[index].stored_run(first - self.edges[index])
 
 
 class _Taken(Lazy):
@@ -228,7 +266,50 @@ class _Reshaped(Lazy):
     def __init__(self, source: Lazy, shape: Shape) -> None:
         self.source, self.dtype, self.shape = source, source.dtype, shape
 
+    def reshape(self, *shape: int) -> Lazy:
+        return self if shape == self.shape else self.source.reshape(*shape)
+
     def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        if _is_run(out.shape, self.shape):
+            self._fill_run(start, out, reader)
+        elif self.source.ndim == 1:
+            self._fill_columns(start, out, reader)
+        else:
+            self._pick(start, out, reader)
+
+    def _fill_run(self, start: Shape, out: Array, reader: Reader) -> None:
+        first = 0
+        for at, size in zip(start, self.shape, strict=True):
+            first = first * size + at
+        flat = out.reshape(-1) if out.flags.c_contiguous else np.empty(out.size, out.dtype)
+        done = 0
+        for corner, box in _boxes_of_run(self.source.shape, first, first + out.size):
+            self.source.fill(corner, flat[done : done + prod(box)].reshape(box), reader)
+            done += prod(box)
+        if not out.flags.c_contiguous:
+            out[...] = flat.reshape(out.shape)
+
+    def _fill_columns(self, start: Shape, out: Array, reader: Reader) -> None:
+        """Rows that lie together in a file are read as a tensor that was saved with this shape would be."""
+        inner = self.shape[1:]
+        width = prod(inner)
+        done = 0
+        while done < len(out):
+            first = (start[0] + done) * width
+            run = self.source.stored_run(first)
+            if run and run.shape[0] >= width:
+                count = min(run.shape[0] // width, len(out) - done)
+                rows = run.narrow(0, 0, count * width).reshape(count, *inner)
+            elif width * out.itemsize > BLOCK:
+                count = 1
+                rows = self.source.narrow(0, first, width).reshape(*inner).unsqueeze()
+            else:
+                count = 1 if run else min(BLOCK // (width * out.itemsize), len(out) - done)
+                rows = Held(self.source.narrow(0, first, count * width).read(reader).reshape(count, *inner), self.dtype)
+            rows.fill((0, *start[1:]), out[done : done + count], reader)
+            done += count
+
+    def _pick(self, start: Shape, out: Array, reader: Reader) -> None:
         # Axes fall into groups that hold as many elements on both sides. In each, read the source's bounding box.
         corner: list[int] = []
         box: list[int] = []

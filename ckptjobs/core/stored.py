@@ -51,6 +51,21 @@ class Stored(Lazy):
         if self.nbytes and not (fits and self.nbytes <= max(record.size, limits.REPEATED_BYTES)):
             raise record.file.damaged(f"{record.name} has {record.size} bytes, too few for a tensor of {self}")
 
+    def crop(self, start: Shape, shape: Shape) -> Lazy:
+        if self.strides != (1,) or shape == self.shape:
+            return super().crop(start, shape)
+        assert 0 <= start[0] <= start[0] + shape[0] <= self.shape[0], self
+        return Stored(self.record, self.dtype, shape, self.strides, self.offset + start[0])
+
+    def reshape(self, *shape: int) -> Lazy:
+        if self.strides != row_strides(self.shape) or shape == self.shape:
+            return super().reshape(*shape)
+        assert prod(shape) == prod(self.shape), (shape, self)
+        return Stored(self.record, self.dtype, shape, offset=self.offset)
+
+    def stored_run(self, first: int) -> Lazy | None:
+        return self.narrow(0, first, self.shape[0] - first) if self.strides == (1,) else None
+
     def fill(self, start: Shape, out: Array, reader: Reader) -> None:
         first = self.offset + sum(map(mul, start, self.strides))
         # Leave out axes of size 1, and take the others in the order that they have in the file.

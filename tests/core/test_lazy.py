@@ -122,6 +122,27 @@ def test_any_region_of_any_tree_equals_numpy(tmp_path, monkeypatch, seed):
         np.testing.assert_array_equal(np.concatenate(pieces), want.ravel())
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_any_region_of_a_run_of_a_flat_buffer_equals_numpy_without_picking(tmp_path, monkeypatch, seed):
+    monkeypatch.delattr(lazy._Reshaped, "_pick")
+    if seed % 2:
+        monkeypatch.setattr(lazy, "BLOCK", 32)
+    maker = Maker(tmp_path, seed)
+    for _ in range(40):
+        shape = tuple(1 + maker.below(7) for _ in range(2 + maker.below(3)))
+        lead = maker.below(9)
+        want = maker.array((lead + prod(shape) + maker.below(9),))
+        parts = np.split(want, np.sort(maker.rng.integers(0, want.size, maker.below(5))))
+        flat = lazy.join([maker.stored(p) if p.size and maker.below(5) else lazy.Held(p, maker.dtype) for p in parts])
+        tensor = flat.narrow(0, lead, prod(shape)).reshape(*shape)
+        want = want[lead : lead + prod(shape)].reshape(shape)
+        with Reader() as reader:
+            for _ in range(5):
+                start, box = maker.box(shape)
+                region = want[tuple(map(slice, start, np.add(start, box)))]
+                np.testing.assert_array_equal(tensor.crop(start, box).read(reader), region)
+
+
 def boxes(*corners_and_shapes):
     return [
         (corner, lazy.Held(np.full(shape, n, np.uint8), dtypes.UINT8))
