@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ckptjobs.core.errors import Corrupt, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.values import same_bits
+from ckptjobs.trainers.adam import Optimizer
 
 Tensors = Mapping[str, Lazy]
 
@@ -25,10 +26,12 @@ class Replica(NamedTuple):
 class State:
     weights: Tensors
     replicas: Sequence[Replica] = ()
+    optimizer: Optimizer | None = None
+    """Only where a job has asked for it."""
 
     def rearranged(self, move: Callable[[Tensors], Tensors]) -> "State":
-        """Apply a function that renames, cuts and joins tensors, and computes nothing."""
-        return State(move(self.weights))
+        """Apply a function that renames, cuts and joins tensors, and computes nothing, to the optimizer's too."""
+        return State(move(self.weights), optimizer=self.optimizer and self.optimizer.rearranged(move))
 
     def require_equal_replicas(self, names: Container[str], where: Path) -> None:
         """Only for these names: each rank's random state, for one, differs by design."""

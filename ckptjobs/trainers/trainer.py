@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.patterns import Patterns
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.formats.dcp import Header
+from ckptjobs.trainers.adam import WEIGHTS_ALONE, Optimizer
 from ckptjobs.trainers.huggingface import matching, prefixes
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import Origin
@@ -41,6 +42,7 @@ class Selection:
     drop: Patterns = field(default_factory=Patterns)
     megatron_flags: Mapping[str, Any] = field(default_factory=dict)
     dequantize: bool = False
+    optimizer: bool = False
 
 
 class Checkpoint:
@@ -63,13 +65,21 @@ class Checkpoint:
         """For a subclass that gives no state at first, because `format` and its own facts cost less to find."""
         raise NotImplementedError
 
+    def read_optimizer(self) -> Optimizer:
+        """Adam's state under the names of `state.weights`, from headers. Refused if there is none that can be moved."""
+        raise Refusal(self.save.folder, f"we read no optimizer state from the {self.format} format", WEIGHTS_ALONE)
+
+    def selected(self, selection: Selection) -> State:
+        """The state, with the optimizer if that is asked for."""
+        return replace(self.state, optimizer=self.read_optimizer()) if selection.optimizer else self.state
+
     def describe(self) -> Description:
         model = {name: tensor for name, tensor in self.state.weights.items() if not prefixes.is_trainer_state(name)}
         return Description(self.format, model)
 
     def find_model(self, origin: Origin, selection: Selection) -> Found:
         """The model under the origin's names."""
-        return matching.find(self.state, origin, selection.prefix, self.save.folder)
+        return matching.find(self.selected(selection), origin, selection.prefix, self.save.folder)
 
 
 class OwnNamesOnly(Checkpoint):

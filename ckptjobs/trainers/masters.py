@@ -1,0 +1,52 @@
+"""Float32 masters and the weights that were rounded from them."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ckptjobs.core.dtypes import BFLOAT16, FLOAT32, Array, DType
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.lazy import Lazy, Shape, regions
+from ckptjobs.core.reader import Reader
+
+_AT_ONCE = 1 << 18  # values, so that the temporaries stay in the processor's cache
+_HALF_A_STEP = 1 << 15  # between two bfloat16 values, in the bits of a float32
+
+
+def mismatch(where: Path, detail: str) -> Refusal:
+    fix = (
+        "The optimizer's state is not in the order that the run's settings give, or was saved wrongly. "
+        "Use another save, or take the weights alone with `ckptjobs convert`."
+    )
+    return Refusal(where, f"the masters do not match the weights: {detail}", fix)
+
+
+def round_to(masters: Array, weights: Array, dtype: DType) -> bool:
+    """Whether each weight is the value of its dtype nearest to its master. Both are raw bits."""
+    if dtype is not BFLOAT16:
+        with np.errstate(over="ignore"):
+            return np.array_equal(masters.view(np.float32).astype(dtype.numeric, copy=False).view(dtype.raw), weights)
+    # A tie may go either way: torch rounds it to even, and Transformer Engine away from zero.
+    distance = np.array(weights, np.uint32, ndmin=1)
+    distance <<= 16
+    distance -= masters
+    signed = distance.view(np.int32)
+    return bool(signed.min() >= -_HALF_A_STEP and signed.max() <= _HALF_A_STEP)
+
+
+class Proven(Lazy):
+    """A master that is held against its weight wherever it is read, so no part of it reaches a file unchecked."""
+
+    __slots__ = ("master", "name", "weight", "where")
+
+    def __init__(self, master: Lazy, weight: Lazy, name: str, where: Path) -> None:
+        self.master, self.weight, self.name, self.where = master, weight, name, where
+        self.dtype, self.shape = FLOAT32, master.shape
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        self.master.fill(start, out, reader)
+        weights = self.weight.crop(start, out.shape).read(reader)
+        for corner, shape in regions(out.shape, _AT_ONCE):
+            piece = tuple(slice(first, first + size) for first, size in zip(corner, shape, strict=True))
+            if not round_to(out[piece], weights[piece], self.weight.dtype):
+                raise mismatch(self.where, f"that of {self.name} does not round to its {self.weight.dtype} weight")
