@@ -14,7 +14,7 @@ from ckptjobs.core.lazy import Lazy, Shape
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import RESTORE, Record, SourceFile, named_by
 from ckptjobs.core.stored import checked_shape
-from ckptjobs.core.tiles import assemble
+from ckptjobs.core.tiles import Tile, assemble
 from ckptjobs.formats import pickles, torch_file
 from ckptjobs.formats.pickles import attributes
 
@@ -172,10 +172,13 @@ class Contents(Mapping[str, Lazy]):
     def __getitem__(self, name: str) -> Lazy:
         if name not in self._tensors:
             dtype, shape = self.header(name)
-            filled = [(at, size) for at, size in self.boxes(name) if 0 not in size]
-            tiles = [(at, _Chunk(dtype, size, self._record(name, at))) for at, size in filled]
-            self._tensors[name] = assemble(dtype, shape, tiles, self._index.path, name)
+            self._tensors[name] = assemble(dtype, shape, self.chunks(name), self._index.path, name)
         return self._tensors[name]
+
+    def chunks(self, name: str) -> list[Tile]:
+        """Each with its offsets, and not yet held against the tensor's shape."""
+        dtype = self.header(name).dtype
+        return [(at, _Chunk(dtype, size, self._record(name, at))) for at, size in self.boxes(name) if 0 not in size]
 
     def _record(self, name: str, offsets: Shape) -> Record:
         if (item := self._items.get((name, offsets))) is None:

@@ -1,7 +1,7 @@
 """Reading the formats that are DCP underneath: torch_dist, and fsdp_dtensor with its kin torch_dcp."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ class Distributed(MegatronCheckpoint):
         if backend != "torch_dist":
             fix = "Load it in the Megatron that saved it, and save it with --ckpt-format torch_dist."
             raise Refusal(folder / BACKENDS, f"its backend is {backend!s:.50}, which we cannot read", fix)
-        self._stored = dcp.Contents(folder)
+        self.stored = dcp.Contents(folder)
         self._keys = self._model_keys()
         self.common = self._common(promised="common_backend" in backends)
         self.args = args_in(self.common) or _bridge_args(folder / _BRIDGE_CONFIG)
@@ -41,7 +41,7 @@ class Distributed(MegatronCheckpoint):
 
     def _model_keys(self) -> dict[str, str]:
         """The key of each of the model's tensors -> its name."""
-        stored = self._stored
+        stored = self.stored
         if self.format == "torch_dist":
             return {key: key for key in stored if not (_OPTIMIZER.match(key) or _TRAINER.match(key))}
         if names.EMBEDDING in stored or names.LANGUAGE_MODEL + names.EMBEDDING in stored:
@@ -52,7 +52,7 @@ class Distributed(MegatronCheckpoint):
         return keys
 
     def _common(self, promised: bool) -> dict[str, Any]:
-        stored = self._stored
+        stored = self.stored
         if self.format != "torch_dist":
             return {
                 key: stored.load(key) for key in ("args", "checkpoint_version", "iteration") if key in stored.objects
@@ -67,7 +67,7 @@ class Distributed(MegatronCheckpoint):
         return common
 
     def optimizer_bytes(self) -> int:
-        stored = self._stored
+        stored = self.stored
         tensors = sum(stored.header(key).nbytes for key in filter(_OPTIMIZER.match, stored))
         return tensors + sum(len(stored.raw(key)) for key in filter(_OPTIMIZER.match, stored.objects))
 
@@ -85,8 +85,12 @@ class Distributed(MegatronCheckpoint):
     def _weights(self, skip: Skip, model: Model | None) -> dict[str, Lazy]:
         if self.format != "torch_dist":
             self._require_plain_modules()
-        tensors = names.canonical(self._layer_by_layer(), self.folder)
+        tensors = self.canonical(self.stored)
         return {name: tensor for name, tensor in tensors.items() if not skip(name)}
+
+    def canonical(self, by_key: Mapping[str, Lazy]) -> dict[str, Lazy]:
+        """Whichever of the model's keys `by_key` has, under the canonical names."""
+        return names.canonical(self._layer_by_layer(by_key), self.folder)
 
     def _require_plain_modules(self) -> None:
         """These formats save each module's own names and rows, which not every kind of parallelism leaves whole."""
@@ -96,12 +100,12 @@ class Distributed(MegatronCheckpoint):
         if self.degrees and self.degrees.tp > 1 and not any(key.endswith("_w") for key in self._keys):
             raise Refusal(self.folder, "linear_fc1 was saved in one piece, with its TP ranks' rows mixed", fix)
 
-    def _layer_by_layer(self) -> Iterator[tuple[str, Lazy]]:
+    def _layer_by_layer(self, by_key: Mapping[str, Lazy]) -> Iterator[tuple[str, Lazy]]:
         room = limits.TENSORS
         for key, name in self._keys.items():
-            if names.EXTRA_STATE in key:
+            if names.EXTRA_STATE in key or key not in by_key:
                 continue
-            name, tensor = names.unwrapped(name), self._stored[key]
+            name, tensor = names.unwrapped(name), by_key[key]
             around = names.unnumbered(name)
             if not around:
                 yield name, tensor

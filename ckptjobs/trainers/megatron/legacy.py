@@ -24,9 +24,9 @@ from ckptjobs.trainers.megatron.cuts import Cut, Cuts, row_axis
 
 RANK_FOLDER = re.compile(r"mp_rank_[0-9]{2,5}(_[0-9]{3,5}){0,2}")
 RANK_FILE = "model_optim_rng.pt"
-_OPTIMIZER_FILE = "distrib_optim.pt"
+OPTIMIZER_FILE = "distrib_optim.pt"
 _LATENT_DOWN = re.compile(r".*\.linear_(q|kv)_down_proj\.weight")
-_OLD_EXPERTS = re.compile(r"(.*mlp\.)experts\.weight([12])")
+OLD_EXPERTS = re.compile(r"(.*mlp\.)experts\.weight([12])")
 
 
 def rank_folder(degrees: Degrees, stage: int, rank: int) -> str:
@@ -47,9 +47,9 @@ class Legacy(MegatronCheckpoint):
         self.folder = folder
         self._trees: dict[str, dict[str, Any]] = {}
         present = sorted(filter(RANK_FOLDER.fullmatch, listing))
-        self.common = self._tree(present[0])
+        self.common = self.tree(present[0])
         self.args = args_in(self.common)
-        self._first = {name: t for chunk in self._chunks(present[0]) for name, t in chunk.items()}
+        self._first = {name: t for chunk in self.chunks(present[0]) for name, t in chunk.items()}
         degrees = degrees_in(self.args, folder) or self._degrees_of(present)
         has_experts = self.args.get("num_experts") or any(names.EXPERTS in name for name in self._first)
         if not has_experts and degrees.ep == 1:
@@ -59,7 +59,7 @@ class Legacy(MegatronCheckpoint):
             raise Refusal(folder, cause, "Save it with --ckpt-format torch_dist.")
         self.degrees = degrees
         ranks = range(max(degrees.tp, degrees.ep * degrees.etp))
-        self._stages = [[rank_folder(degrees, stage, rank) for rank in ranks] for stage in range(degrees.pp)]
+        self.stages = [[rank_folder(degrees, stage, rank) for rank in ranks] for stage in range(degrees.pp)]
         self._require_files(present)
 
     def _degrees_of(self, present: Sequence[str]) -> Degrees:
@@ -74,7 +74,7 @@ class Legacy(MegatronCheckpoint):
         return Degrees(tp, pp, ep, max(1, len(present) // (pp * ep)) if ep > 1 else tp)
 
     def _require_files(self, present: Sequence[str]) -> None:
-        wanted = {name for stage in self._stages for name in stage}
+        wanted = {name for stage in self.stages for name in stage}
         missing = [f"{name}/{RANK_FILE}" for name in sorted(wanted) if not storage.exists(self._path(name))]
         if missing:
             raise Refusal(self.folder, f"saved at {self.degrees}, but these are missing: {some(missing)}", RESTORE)
@@ -88,7 +88,7 @@ class Legacy(MegatronCheckpoint):
     def _path(self, rank: str) -> Path:
         return self.folder / rank / RANK_FILE
 
-    def _tree(self, rank: str) -> dict[str, Any]:
+    def tree(self, rank: str) -> dict[str, Any]:
         if rank not in self._trees:
             tree = torch_file.read(self._path(rank)).tree
             if not isinstance(tree, dict) or not ("model" in tree or "model0" in tree):
@@ -96,9 +96,9 @@ class Legacy(MegatronCheckpoint):
             self._trees[rank] = tree
         return self._trees[rank]
 
-    def _chunks(self, rank: str) -> list[dict[str, Lazy]]:
+    def chunks(self, rank: str) -> list[dict[str, Lazy]]:
         """A rank's tensors for each turn of a virtual pipeline, as they are named in the file."""
-        tree, path = self._tree(rank), self._path(rank)
+        tree, path = self.tree(rank), self._path(rank)
         keys = ["model"] if "model" in tree else takewhile(tree.__contains__, map("model{}".format, count()))
         chunks = []
         for model in map(tree.__getitem__, keys):
@@ -115,19 +115,19 @@ class Legacy(MegatronCheckpoint):
 
     @cached_property
     def _ranks(self) -> list[str]:
-        return sorted({rank for stage in self._stages for rank in stage})
+        return sorted({rank for stage in self.stages for rank in stage})
 
     def optimizer_bytes(self) -> int:
         total = 0
         for rank in self._ranks:
-            state = torch_file.leaves(self._tree(rank).get("optimizer"), self._path(rank))
+            state = torch_file.leaves(self.tree(rank).get("optimizer"), self._path(rank))
             total += sum(value.nbytes for _, value in state if isinstance(value, Lazy))
-            files = [name for name in storage.names(self.folder / rank) if name.endswith(_OPTIMIZER_FILE)]
+            files = [name for name in storage.names(self.folder / rank) if name.endswith(OPTIMIZER_FILE)]
             total += sum(storage.size_under(self.folder / rank / name) for name in files)
         return total
 
     def saved_names(self) -> list[str]:
-        return [name for stage in self._stages for chunk in self._chunks(stage[0]) for name in chunk]
+        return [name for stage in self.stages for chunk in self.chunks(stage[0]) for name in chunk]
 
     def spelling(self) -> names.Spelling:
         saved = self.saved_names()
@@ -141,21 +141,21 @@ class Legacy(MegatronCheckpoint):
     def _require_one_iteration(self) -> None:
         first = self.common.get("iteration")
         for rank in self._ranks:
-            other = self._tree(rank).get("iteration")
+            other = self.tree(rank).get("iteration")
             if type(other) is int and type(first) is int and other != first:
                 cause = f"it is from iteration {other}, but {self._ranks[0]} is from {first}"
                 raise Refusal(self._path(rank), cause, RESTORE)
 
     def _weights(self, skip: Skip, model: Model | None) -> dict[str, Lazy]:
         self._require_one_iteration()
-        chunks = {rank: self._chunks(rank) for rank in self._ranks}
+        chunks = {rank: self.chunks(rank) for rank in self._ranks}
         turns = set(map(len, chunks.values()))
         if len(turns) > 1:
             raise Refusal(self.folder, "its ranks hold different numbers of virtual pipeline stages", RESTORE)
         tensors: dict[str, Lazy] = {}
         before: Counter[str] = Counter()
         cuts = Cuts(names.patterns(self.saved_names()), model.family if model else None)
-        for turn, stage in product(range(turns.pop()), self._stages):
+        for turn, stage in product(range(turns.pop()), self.stages):
             ranks = [self._renamed(chunks[rank][turn], before, self._path(rank)) for rank in stage]
             for held, rank in zip(ranks, stage, strict=True):
                 if odd := sorted(held.keys() ^ ranks[0].keys()):
@@ -176,7 +176,7 @@ class Legacy(MegatronCheckpoint):
 
         def renamed() -> Iterator[tuple[str, Lazy]]:
             for name, tensor in chunk.items():
-                if old := _OLD_EXPERTS.fullmatch(name):
+                if old := OLD_EXPERTS.fullmatch(name):
                     name = f"{old[1]}experts.linear_fc{old[2]}.weight"
                     tensor = self._old_experts(tensor, chunk.get(f"{old[1]}router.weight"), old[2] == "1", path)
                 name = names.unwrapped(name)
