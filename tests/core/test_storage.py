@@ -1,9 +1,11 @@
 """What a shared file system does to claims and to sources. tests/faults fails every call of whole commands."""
 
+import ast
 import os
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -67,3 +69,28 @@ def test_a_real_path_is_the_one_that_pathlib_gives(tmp_path, name):
     (tmp_path / "link").symlink_to("a/b")
     (tmp_path / "dangling").symlink_to("link/later")
     assert storage.real(tmp_path / name) == (tmp_path / name).resolve()
+
+
+SWALLOWING = {"exists", "lexists", "is_dir", "isdir", "is_file", "isfile", "is_symlink", "islink"}
+SWALLOWING |= {"glob", "iglob", "rglob", "walk", "resolve", "realpath"}
+
+
+def calls_that_swallow_errors(source):
+    """Such as `path.exists()`, `os.walk` or `filter(Path.is_dir, ...)`, but not `storage.exists`."""
+    nodes = list(ast.walk(ast.parse(source)))
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    found = []
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and node.attr in SWALLOWING:
+            owner = ast.unparse(node.value)
+            if owner in ("Path", "os.path") or (node in called and owner not in ("storage", "ast")):
+                found.append(ast.unparse(node))
+    return found
+
+
+def test_only_the_storage_module_asks_whether_a_path_is_there():
+    package = Path(storage.__file__).parents[1]
+    texts = {str(path.relative_to(package)): path.read_text() for path in package.rglob("*.py")}
+    found = {name: calls_that_swallow_errors(source) for name, source in texts.items()}
+    assert found.pop("core/storage.py")
+    assert {name: calls for name, calls in found.items() if calls} == {}

@@ -52,6 +52,20 @@ def test_an_array_past_the_sites_limit_is_split_and_max_parallel_holds_across_th
     project.assert_converted(*range(1, 8))
 
 
+def test_the_newest_iteration_waits_for_earlier_ones_so_that_after_gets_it_last(project, gate):
+    project.save(100)
+    project.write(after=RECORD_AFTER, options=SHARDS)
+    project.ok("submit")
+    gate.wait_for(1)
+    project.save(200)
+    project.ok("submit")
+
+    until(lambda: "Dependency" in (project.item(200)["reason"] or ""))
+    gate.open()
+    project.ok("submit", wait=True)
+    assert project.after_calls() == [str(project.output(100)), str(project.output(200))]
+
+
 def test_each_state_that_a_queued_item_can_reach(project):
     project.save(1, 2, 3, 4, 5)
     project.save(6, tracker=False)
