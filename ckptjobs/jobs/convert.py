@@ -16,7 +16,7 @@ from ckptjobs.trainers.huggingface import writer as hf_writer
 from ckptjobs.trainers.huggingface.export import export, origin_for
 from ckptjobs.trainers.megatron import output as megatron_output
 from ckptjobs.trainers.megatron.checkpoint import Format
-from ckptjobs.trainers.megatron.trainer import MegatronSave
+from ckptjobs.trainers.megatron.trainer import MegatronCheckpoint
 from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer
 
 _TARGETS = {"hf": "a Hugging Face folder", "megatron": "a Megatron checkpoint", "dcp": "a DCP checkpoint"}
@@ -95,7 +95,7 @@ def plan(options: Options) -> Plan:
     log.info("%s: %s -> %s in %s", options.input_dir, found, _TARGETS[options.to], options.output_dir)
 
     layout = options.megatron_layout(options.output_dir, options.format)
-    if isinstance(checkpoint, MegatronSave) and options.to == "megatron" and not options.origin_hf_dir:
+    if isinstance(checkpoint, MegatronCheckpoint) and options.to == "megatron" and not options.origin_hf_dir:
         _refuse_options(options, _NEEDS_AN_ORIGIN, "the weights are only resharded", "Pass --origin-hf-dir too.")
         return megatron_output.reshard(checkpoint, layout)
     origin = origin_for(checkpoint, options.origin_hf_dir, options.trust_remote_code, options.vocab_size)

@@ -37,7 +37,7 @@ def origin_with(trained, tmp_path, **changes):
         ({"untie_embeddings_and_output_weights": False}, "tied"),
         ({"num_experts": 8}, "experts"),
         ({"hidden_size": [24]}, "hidden size"),
-        ({"hidden_size": 10**5000}, "hidden size"),
+        ({"hidden_size": 10**400}, "hidden size"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
 )
@@ -54,8 +54,9 @@ def test_args_that_give_the_weights_another_meaning_are_refused(trained, run, ar
         ({"layernorm_epsilon": 1e-5}, ["1e-05", "1e-06"]),
     ],
 )
-def test_another_rotary_base_or_epsilon_gets_a_warning_with_both_values(trained, run, args, values):
-    result = trained().assert_converts(save_megatron(trained().model, run, args=args))
+def test_another_rotary_base_or_epsilon_is_refused_with_both_values_unless_allowed(trained, run, args, values):
+    assert_refused(trained().convert(save_megatron(trained().model, run, args=args)), *values)
+    result = trained().assert_converts(run, allow_origin_mismatch=True)
     assert all(word in result.err for word in ["warning", *values])
 
 
@@ -96,7 +97,7 @@ def test_flags_are_checked_when_the_checkpoint_has_no_args(trained, run, line):
         ("--out", "--output-dir"),
         ("--dryrun", "--dry-run"),
         ("--rotary-interleave", "--rotary-interleaved"),
-        ("-x", "no option"),
+        ("-x", "unexpected argument"),
         ("stray", "unexpected argument"),
     ],
 )

@@ -228,7 +228,7 @@ def test_args_are_found_in_the_common_state_object_of_newer_saves(trained, run):
     with mock.patch.object(DefaultSavePlanner, "transform_object", lambda self, item, value: value):  # as Megatron's
         save_megatron(trained().model, run, edit=with_common)
     (run / ITERATION / "common.pt").unlink()
-    assert "77" in trained().assert_converts(run).err
+    assert_refused(trained().convert(run), "77")
 
 
 def test_zarr_is_refused_by_name(trained, run):

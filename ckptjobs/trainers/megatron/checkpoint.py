@@ -85,7 +85,7 @@ def args_in(common: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in saved.items() if type(name) is str}
 
 
-class MegatronCheckpoint(ABC):
+class MegatronFiles(ABC):
     format: str
     folder: Path
     common: dict[str, Any]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import isclose
 from typing import Any
 
-from ckptjobs.core.errors import Refusal, log
+from ckptjobs.core.errors import Refusal
 from ckptjobs.models.model import Args
 from ckptjobs.trainers.megatron.arguments import MEANINGS, as_meant
 
@@ -40,20 +40,19 @@ def shown(value: object) -> str:
     return f"{value!s:.50}" if plain else f"a {type(value).__name__}"
 
 
-def check(given: Mapping[str, Any], expected: Args, where: str, origin: str) -> None:
-    """Refuse what gives the weights another meaning, and warn of what only the config would have to follow."""
+def check(given: Mapping[str, Any], expected: Args, where: str, origin: str) -> list[str]:
+    """Refuse what gives the weights another meaning, and list what only the config would have to follow."""
     args = as_meant(given)
-    faults, warnings = [], []
+    faults, differences = [], []
     for name, wanted in _comparable(expected, args).items():
         if name not in args or equal(args[name], wanted):
             continue
         meaning, values = MEANINGS[name], f"{name} is {shown(args[name])} here and {wanted} there"
         if meaning.adjustable:
-            warnings.append(f"{meaning.decides}: {values}")
+            differences.append(values)
         else:
             faults.append(f"{meaning.decides} ({values})")
     if faults:
         fix = "A copy would be another model. Name an origin with the settings that were trained."
         raise Refusal(where, f"it disagrees with {origin} on {'; on '.join(faults)}", fix)
-    for warning in warnings:
-        log.warning("%s disagrees with %s on %s. The output keeps the origin's config", where, origin, warning)
+    return differences

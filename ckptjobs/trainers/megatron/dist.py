@@ -12,7 +12,7 @@ from ckptjobs.core.sources import RESTORE, SourceFile, read_json
 from ckptjobs.formats import dcp, torch_file
 from ckptjobs.models.model import MOST_LAYERS, Model
 from ckptjobs.trainers.megatron import names
-from ckptjobs.trainers.megatron.checkpoint import MegatronCheckpoint, Skip, args_in, degrees_in
+from ckptjobs.trainers.megatron.checkpoint import MegatronFiles, Skip, args_in, degrees_in
 
 BACKENDS = "metadata.json"
 COMMON = "common.pt"
@@ -24,7 +24,7 @@ _TRAINER = re.compile(r"(rng_state|rerun_state_machine|common_state|opt_param_sc
 _MODULE = re.compile(r"(model\.(?!visual\.)|module\.)+")
 
 
-class Distributed(MegatronCheckpoint):
+class Distributed(MegatronFiles):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.format = "torch_dist" if storage.exists(folder / BACKENDS) else "fsdp_dtensor"

@@ -14,7 +14,7 @@ from ckptjobs.models.family import Family
 from ckptjobs.models.model import Args, Model, Tensors
 from ckptjobs.trainers.huggingface.origin import is_derived
 from ckptjobs.trainers.megatron import arguments, checks, names
-from ckptjobs.trainers.megatron.checkpoint import MegatronCheckpoint, Skip, count_in
+from ckptjobs.trainers.megatron.checkpoint import MegatronFiles, Skip, count_in
 from ckptjobs.trainers.megatron.names import EMBEDDING, OUTPUT
 
 # Megatron compares these with its own on loading, or reads them, whatever the model.
@@ -26,7 +26,7 @@ ALWAYS_SAVED = {
 }
 
 
-def describe(checkpoint: MegatronCheckpoint) -> dict[str, Any]:
+def describe(checkpoint: MegatronFiles) -> dict[str, Any]:
     """From headers alone. A degree is None where the checkpoint does not say, and the family is a guess."""
     return {
         "format": checkpoint.format,
@@ -36,7 +36,7 @@ def describe(checkpoint: MegatronCheckpoint) -> dict[str, Any]:
     }
 
 
-def tensors(checkpoint: MegatronCheckpoint) -> Tensors:
+def tensors(checkpoint: MegatronFiles) -> Tensors:
     """Whole tensors under the canonical names, the same for all formats and degrees."""
     weights = checkpoint.weights()
     words = count_in(checkpoint.args, "vocab_size", checkpoint.folder)
@@ -53,10 +53,12 @@ class Converted:
     """The names of multi-token-prediction layers' tensors, which transformers does not build."""
     model: Model
     """`to_hf` moves any other tensors of the weights' names and shapes by it, such as an optimizer's."""
+    differences: list[str]
+    """Settings of the run that the config does not have, though the weights would fit it."""
 
 
 def convert(
-    checkpoint: MegatronCheckpoint,
+    checkpoint: MegatronFiles,
     hf_config: Mapping[str, Any],
     origin: str,
     *,
@@ -78,7 +80,7 @@ def convert(
         mtp_layers=mtp_layers,
         vocab_size=vocab_size,
     )
-    _require_same_model(checkpoint, weights, model, flags or {})
+    differences = _require_same_model(checkpoint, weights, model, flags or {})
     words, trained = model.args["vocab_size"], count_in(checkpoint.args, "vocab_size", checkpoint.folder)
     if not vocab_size and trained and trained > words:
         log.warning("keeping %s's %d words, of %d in args; --vocab-size would keep more", origin, words, trained)
@@ -89,22 +91,23 @@ def convert(
     lacking = [name for move in of_mtp for name in move.megatron_shapes if name not in weights]
     if lacking and mtp.isdisjoint(on_disk):  # else the origin's names will show what is missing
         raise Refusal(where, f"its MTP layers lack {some(lacking)}", "To leave the layers out, add --drop 'mtp.*'.")
-    return Converted(made, mtp, model)
+    return Converted(made, mtp, model, differences)
 
 
 def _require_same_model(
-    checkpoint: MegatronCheckpoint, weights: Mapping[str, Lazy], model: Model, flags: Mapping[str, Any]
-) -> None:
+    checkpoint: MegatronFiles, weights: Mapping[str, Lazy], model: Model, flags: Mapping[str, Any]
+) -> list[str]:
     where, origin = str(checkpoint.folder), model.config.where
     expected = dict(model.args)
     if OUTPUT in weights and OUTPUT not in model.megatron_shapes:
         del expected["untie_embeddings_and_output_weights"]  # its bits will tell whether it is a copy
-    checks.check(checkpoint.args, expected, where, origin)
-    checks.check(flags, expected, "the command line", origin)
+    differences = checks.check(checkpoint.args, expected, where, origin)
+    differences += checks.check(flags, expected, "the command line", origin)
     layers = names.layer_count(weights)
     if layers != expected["num_layers"]:
         cause = f"it has {layers} layers, but {origin} has {expected['num_layers']}"
         raise Refusal(where, cause, "Name the origin that this model was trained from.")
+    return differences
 
 
 def to_hf(

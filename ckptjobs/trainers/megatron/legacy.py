@@ -19,7 +19,7 @@ from ckptjobs.core.values import same_bits
 from ckptjobs.formats import torch_file
 from ckptjobs.models.model import Model
 from ckptjobs.trainers.megatron import names
-from ckptjobs.trainers.megatron.checkpoint import Degrees, MegatronCheckpoint, Skip, args_in, count_in, degrees_in
+from ckptjobs.trainers.megatron.checkpoint import Degrees, MegatronFiles, Skip, args_in, count_in, degrees_in
 from ckptjobs.trainers.megatron.cuts import Cut, Cuts, row_axis
 
 RANK_FOLDER = re.compile(r"mp_rank_[0-9]{2,5}(_[0-9]{3,5}){0,2}")
@@ -39,7 +39,7 @@ def rank_folder(degrees: Degrees, stage: int, rank: int) -> str:
     return name
 
 
-class Legacy(MegatronCheckpoint):
+class Legacy(MegatronFiles):
     format = "legacy"
     degrees: Degrees
 

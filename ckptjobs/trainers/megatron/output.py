@@ -12,7 +12,7 @@ from ckptjobs.trainers.agreement import iteration_in
 from ckptjobs.trainers.huggingface.export import Export
 from ckptjobs.trainers.megatron import flags, huggingface, names, writer
 from ckptjobs.trainers.megatron.checkpoint import Degrees, Format, Target, count_in
-from ckptjobs.trainers.megatron.trainer import MegatronSave
+from ckptjobs.trainers.megatron.trainer import MegatronCheckpoint
 from ckptjobs.trainers.state import Tensors
 
 Layers = Literal["transformer_engine", "local"]
@@ -72,7 +72,7 @@ def _require_whole(tensors: Tensors, args: Mapping[str, Any], folder: Path) -> N
         raise Refusal(folder, f"its args tie {names.OUTPUT} to the embeddings, but they differ", RESTORE)
 
 
-def reshard(checkpoint: MegatronSave, layout: Layout) -> Plan:
+def reshard(checkpoint: MegatronCheckpoint, layout: Layout) -> Plan:
     """The same weights, iteration and `args` at other degrees. It needs no origin, and so no known family."""
     files, save = checkpoint.files, checkpoint.save
     tensors = files.weights()

@@ -17,7 +17,7 @@ from ckptjobs.trainers.trainer import Checkpoint, Description, Selection, Traine
 _INDEX_SIGNS = (b"embedding.word_embeddings.weight", b"decoder.layers.")
 
 
-class MegatronSave(Checkpoint):
+class MegatronCheckpoint(Checkpoint):
     """Its state needs no replicas: reading the tensors compares them."""
 
     def __init__(self, save: Save) -> None:
@@ -48,7 +48,9 @@ class MegatronSave(Checkpoint):
             vocab_size=origin.vocab_size,
             skip=skip,
         )
-        return Found(State(converted.tensors), unbuilt=converted.mtp, dropped=dropped)
+        return Found(
+            State(converted.tensors), unbuilt=converted.mtp, dropped=dropped, differences=converted.differences
+        )
 
 
 def _open(save: Save) -> dist.Distributed | legacy.Legacy:
@@ -83,8 +85,8 @@ class Megatron(Trainer):
             return not all(megatron_llm.signs(save))
         return _holds(save, dist.BACKENDS, [b"sharded_backend"]) or _holds(save, dcp.INDEX, _INDEX_SIGNS)
 
-    def read(self, save: Save) -> MegatronSave:
-        return MegatronSave(save)
+    def read(self, save: Save) -> MegatronCheckpoint:
+        return MegatronCheckpoint(save)
 
 
 MEGATRON = Megatron()
