@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -71,6 +70,7 @@ class Adapter:
         self._origin, self._settings, self._where, self._text_only = origin, settings, where, found.text_only
         self._model = origin.require_architecture()
         self._parts = lora.split(found.state.weights, settings.names("modules_to_save"), where)
+        self._follow_ties()
         self._updates = list(self._find_updates())
         self._scales = {update.weight: settings.scale(update.key, update.rank) for update in self._updates}
         self._require_all_that_was_trained()
@@ -104,12 +104,8 @@ class Adapter:
         """What the config says was trained must not be taken from the origin."""
         parts, config = self._parts, self._settings.config
         saved_whole = self._settings.names("modules_to_save")
-        lacking = [
-            name
-            for name in self._model.parameters
-            if name not in parts.retrained and name not in self._tied_to_retrained
-            if lora.saved_module(name, saved_whole)
-        ]
+        untrained = self._model.parameters - parts.retrained.keys()
+        lacking = [name for name in untrained if lora.saved_module(name, saved_whole)]
         if config.get("bias") in ("all", "lora_only"):
             adapted = {f"{module}.bias" for module in parts.factors}
             biases = [name for name in self._model.parameters if name.endswith(".bias")]
@@ -121,11 +117,15 @@ class Adapter:
             cause = f"it lacks these, which {self._settings.where.name} says were trained: {some(sorted(lacking))}"
             raise Refusal(self._where, cause, "Name the right file with --lora-config, or use a whole save.")
 
-    @cached_property
-    def _tied_to_retrained(self) -> set[str]:
-        pairs = [pair for tie in self._model.tied.items() for pair in (tie, tie[::-1])]
-        shared = self._settings.config.get("ensure_weight_tying")
-        return {other for name, other in pairs if shared and name in self._parts.retrained}
+    def _follow_ties(self) -> None:
+        """peft changes both sides of a tie where it trains single tokens, and with `ensure_weight_tying`."""
+        parts = self._parts
+        for copy, kept in self._model.tied.items():
+            if kept.removesuffix(".weight") in parts.tokens:
+                parts.tokens.pop(copy.removesuffix(".weight"), None)
+            for name, other in ((copy, kept), (kept, copy)):
+                if self._settings.config.get("ensure_weight_tying") and name in parts.retrained:
+                    parts.retrained.setdefault(other, parts.base.pop(other, parts.retrained[name]))
 
     def merged(self, fill: Patterns, in_float32: bool) -> tuple[Tensors, list[str]]:
         """The whole model under its names in memory, and the names on disk that were taken from the origin.
@@ -155,8 +155,6 @@ class Adapter:
             table = cast(base(name), FLOAT32, name) if in_float32 and base(name).dtype.size < 4 else base(name)
             tensors[name] = lora.with_rows(table, self._settings.tokens(module), rows, f"{self._where}: {name}")
             tensors |= {copy: tensors[name] for copy, kept in self._model.tied.items() if kept == name}  # as peft does
-        for name in self._tied_to_retrained.difference(self._parts.retrained):
-            tensors.pop(name, None)
         return tensors, filled
 
     def _require_ties_survive(self) -> None:
@@ -165,7 +163,7 @@ class Adapter:
         changed = [update.weight for update in self._updates if update.weight in {*tied, *tied.values()}]
         for copy, kept in tied.items():
             for name, other in ((copy, kept), (kept, copy)):
-                if other in parts.retrained or other in self._tied_to_retrained:
+                if other in parts.retrained:
                     continue
                 if name in parts.retrained or (other not in parts.base and self._is_unmarked_copy(name)):
                     changed.append(name)

@@ -64,7 +64,10 @@ def _lacking(names: Collection[str], expected: Expected) -> list[str]:
 
 def _expected(tensors: Tensors, origin: Origin, excused: Patterns) -> Expected:
     """transformers is slow to start, so it is asked only what the origin's headers leave open."""
-    stored = origin.by_headers(with_packed=not origin.packed.isdisjoint(tensors))
+    is_packed = not origin.packed.isdisjoint(tensors)
+    stored = origin.by_headers(with_packed=is_packed)
+    if origin.packed_modules and not is_packed:
+        return origin.by_transformers()
     if not (stored.shapes and stored.admits(tensors) and all(map(excused.match, _lacking(tensors, stored)))):
         return origin.by_transformers()
     if origin.may_hide_a_tie:

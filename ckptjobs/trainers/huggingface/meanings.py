@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,11 @@ def with_defaults(models: Sequence[Model], trust_remote_code: bool) -> list[dict
         return [model.config for model in models]
 
 
-def _meaning(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
+def _meaning(folder: Path, config: Any, trust_remote_code: bool) -> dict[str, Any]:
     """The padding token is left out: trainers set one where there is none, and no model's output depends on which."""
     with refusing(str(folder), "transformers cannot load this tokenizer", ""):
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        load = transformers.AutoTokenizer.from_pretrained
+        tokenizer: Any = load(folder, config=config, trust_remote_code=trust_remote_code)
         backend = getattr(tokenizer, "backend_tokenizer", None)
         return {
             "vocabulary": tokenizer.get_vocab(),
@@ -44,8 +46,11 @@ def _meaning(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
 
 
 def tokenizer_differences(saved: Path, origin: Path, trust_remote_code: bool) -> list[str]:
+    config = None  # a config helps to choose a tokenizer's class, so both get the origin's
+    with suppress(Refusal), refusing(str(origin), "", ""):
+        config = transformers.AutoConfig.from_pretrained(origin, trust_remote_code=trust_remote_code)
     try:
-        run, theirs = _meaning(saved, trust_remote_code), _meaning(origin, trust_remote_code)
+        run, theirs = (_meaning(folder, config, trust_remote_code) for folder in (saved, origin))
     except Refusal as refusal:
         return [f"the tokenizers' files differ, and what they mean is unknown, as {refusal.cause}"]
     found = []

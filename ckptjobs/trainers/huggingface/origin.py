@@ -49,6 +49,11 @@ def is_derived(name: str, tensor: Lazy) -> bool:
     return bool(_TABLE.search(name)) or (tensor.ndim == 4 and name.endswith(("attn.bias", "attention.bias")))
 
 
+def module_of(name: str) -> str:
+    """`a.b` for `a.b.weight`, `a.b.weight_scale` and `a.b.weight.absmax` alike."""
+    return name.rpartition(".weight")[0] or name.rpartition(".")[0]
+
+
 @dataclass(frozen=True)
 class Expected:
     shapes: dict[str, Shape]
@@ -86,6 +91,12 @@ class Origin:
     def packed(self) -> set[str]:
         """The origin's tensors that exist only because it is quantised."""
         return {name for name in self.headers if self.model.quantized and _PACKED.search(name)}
+
+    @cached_property
+    def packed_modules(self) -> set[str]:
+        """The modules that the origin holds in packed form alone, with no `weight`, as GPTQ and AWQ do."""
+        modules = {module_of(name) for name in self.packed if not re.search(r"\.[kv]_scale$", name)}
+        return modules - {module_of(name) for name in self.headers.keys() - self.packed if not name.endswith("bias")}
 
     def by_headers(self, with_packed: bool) -> Expected:
         left_out = set() if with_packed else self.packed

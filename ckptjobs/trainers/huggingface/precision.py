@@ -10,7 +10,7 @@ from ckptjobs.core.values import cast
 from ckptjobs.models import fp8
 from ckptjobs.trainers.huggingface.config import held_dtypes, stated_dtype
 from ckptjobs.trainers.huggingface.folder import Model
-from ckptjobs.trainers.huggingface.origin import Origin
+from ckptjobs.trainers.huggingface.origin import Origin, module_of
 from ckptjobs.trainers.state import Tensors
 
 _ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
@@ -83,11 +83,6 @@ def quantized_like(tensors: Tensors, origin: Origin) -> Tensors:
     return result
 
 
-def _module(name: str) -> str:
-    """`a.b` for `a.b.weight`, `a.b.weight_scale` and `a.b.weight.absmax` alike."""
-    return name.rpartition(".weight")[0] or name.rpartition(".")[0]
-
-
 def _is_quantized(name: str, tensor: Lazy) -> bool:
     return name.endswith("weight") and tensor.ndim > 1 and not _is_plain_float(tensor)
 
@@ -103,12 +98,11 @@ def require_scales(tensors: Tensors, origin: Origin, where: object) -> None:
 def from_origin(names: Collection[str], origin: Origin, dtype: DType | None) -> Tensors:
     """The origin's own tensors. Block FP8 becomes `dtype`. With None, all quantised tensors stay as they are."""
     stored = origin.model.require_tensors("--fill-from-origin needs them")
-    packed_modules = {_module(name) for name in origin.packed if not name.endswith(fp8.SCALE)}
     quantized = [
         name
         for name in names
         if name + fp8.SCALE not in stored
-        and (_is_quantized(name, stored[name]) if name in stored else _module(name) in packed_modules)
+        and (_is_quantized(name, stored[name]) if name in stored else module_of(name) in origin.packed_modules)
     ]
     is_carried = dtype is None and not origin.packed.isdisjoint(names)
     if quantized and not is_carried:
@@ -122,7 +116,7 @@ def from_origin(names: Collection[str], origin: Origin, dtype: DType | None) -> 
 
 def require_own_scales(filled: Collection[str], trained: Tensors, origin: Origin, where: object) -> None:
     """The origin's scales belong to the origin's values."""
-    modules = {_module(name) for name, tensor in trained.items() if _is_quantized(name, tensor)}
-    if foreign := [name for name in filled if name in origin.packed and _module(name) in modules]:
+    modules = {module_of(name) for name, tensor in trained.items() if _is_quantized(name, tensor)}
+    if foreign := [name for name in filled if name in origin.packed and module_of(name) in modules]:
         cause = f"it holds quantised weights, but not their scales, and the origin's fit other values: {some(foreign)}"
         raise Refusal(str(where), cause, _UNQUANTISED)
