@@ -93,7 +93,7 @@ def input_root(run: Run) -> Path:
 def _named(path: Path) -> Save | None:
     """The checkpoint in a folder that stands for one. Megatron's and SAT's have a tracker and an iteration inside."""
     save = runs.at(path)
-    if save.finished:
+    if save.has_weights:
         return save
     for inner in reversed(runs.saves(path)):
         if inner.finished:

@@ -13,6 +13,8 @@ from pathlib import Path
 from pickle import PicklingError
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_64_hexdigest
+
 from ckptjobs.core import dtypes, limits
 from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal
@@ -250,6 +252,16 @@ def is_cut_short(path: Path) -> bool:
         except Refusal:
             return True
     return False
+
+
+def pickle_digest(path: Path) -> str:
+    """Equal only for files whose trees differ in nothing but their tensors' values. Much quicker than `read`."""
+    file = SourceFile(path)
+    with Reader() as reader:
+        if reader.bytes_at(file, 0, min(4, file.size)) != zips.MAGIC:
+            return str(path)
+        archive = zips.Archive(Record(file, 0, file.size, name="the archive"), reader)
+        return xxh3_64_hexdigest(archive.read("data.pkl"))
 
 
 def leaves(tree: Any, where: Path) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 JOBS = {
     "convert": "any checkpoint to Hugging Face, Megatron or DCP; the input is recognised",
     "fsdp-to-hf": "an FSDP or DCP checkpoint to a Hugging Face folder",
+    "deepspeed-to-hf": "a DeepSpeed checkpoint to a Hugging Face folder",
     "megatron-to-hf": "a Megatron checkpoint to a Hugging Face folder",
     "hf-to-megatron": "a Hugging Face folder to a Megatron checkpoint",
     "hf-to-dcp": "a Hugging Face folder to a DCP checkpoint",

@@ -9,7 +9,7 @@ from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.options import Flags, Folder, IterationOption, ModelName, flag
 from ckptjobs.core.patterns import Patterns
 from ckptjobs.core.plan import Plan
-from ckptjobs.jobs.options import Exporting, FromMegatron, FromStateDict, ToMegatron
+from ckptjobs.jobs.options import Exporting, FromDeepSpeed, FromMegatron, FromStateDict, ToMegatron
 from ckptjobs.trainers import registry, runs
 from ckptjobs.trainers.fsdp import writer as dcp_writer
 from ckptjobs.trainers.huggingface import writer as hf_writer
@@ -28,7 +28,7 @@ _ONLY_TO = {
 _NEEDS_AN_ORIGIN = ("dtype", "fill_from_origin", "drop", "vocab_size", "megatron_flags", "allow_origin_mismatch")
 
 
-class Options(FromMegatron, FromStateDict, ToMegatron, Exporting):
+class Options(FromDeepSpeed, FromMegatron, FromStateDict, ToMegatron, Exporting):
     example = "runs/dense hf/dense --origin-hf-dir Qwen/Qwen3-8B --dtype bfloat16"
     short_form = ("input_dir", "output_dir")
 
@@ -87,7 +87,7 @@ def _require_suitable(options: Options, trainer: Trainer, checkpoint: Checkpoint
 
 
 def plan(options: Options) -> Plan:
-    trainer, checkpoint = runs.open_for_job(options.input_dir, options.iteration)
+    trainer, checkpoint = runs.open_for_job(options.tagged(options.input_dir), options.iteration)
     _require_suitable(options, trainer, checkpoint)
     save = checkpoint.save
     iteration = "" if save.iteration is None else f", iteration {save.iteration}"

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from ckptjobs.core.errors import log
+from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.options import Folder, Force, IterationOption, JobOptions, ModelName, Size, Texts
 from ckptjobs.core.patterns import Patterns
+from ckptjobs.trainers.deepspeed import tags
 from ckptjobs.trainers.huggingface.adapters import LoraChoice
 from ckptjobs.trainers.huggingface.export import Changes
 from ckptjobs.trainers.megatron import flags
@@ -97,6 +98,17 @@ class FromStateDict(JobOptions):
 
     def lora_choice(self) -> LoraChoice:
         return LoraChoice(self.lora, self.lora_alpha, self.lora_config)
+
+
+class FromDeepSpeed(Everyday):
+    tag: Annotated[str, Field(min_length=1)] | None = None
+    """Which of DeepSpeed's tags to take, by its name. The default is the one that `latest` names."""
+
+    def tagged(self, folder: Path) -> Path:
+        """The tag's folder, if a tag is asked for."""
+        if self.tag is not None and self.iteration is not None:
+            raise Refusal("--tag", "--iteration chooses a save too", "Give one of them.")
+        return folder if self.tag is None else tags.named(folder, self.tag)
 
 
 class FromMegatron(JobOptions):

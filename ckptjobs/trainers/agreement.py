@@ -38,3 +38,9 @@ def require_agreement(folder: Path, facts: Mapping[str, Mapping[str, str]]) -> N
     if faults := [f"{what} ({found})" for what, values in facts.items() if (found := disagreement(values))]:
         fix = "They come from different saves. Remove the stale files, or choose another iteration."
         raise Refusal(folder, f"its ranks disagree on {some(faults, 3)}", fix)
+
+
+def require_same_facts(folder: Path, by_rank: Mapping[str, Mapping[str, str]]) -> None:
+    """The same, from each rank's facts."""
+    topics = next(iter(by_rank.values()))
+    require_agreement(folder, {what: {rank: facts[what] for rank, facts in by_rank.items()} for what in topics})

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ckptjobs.core.errors import Refusal, some
+from ckptjobs.trainers.deepspeed.trainer import DEEPSPEED
 from ckptjobs.trainers.fsdp.trainer import FSDP
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
 from ckptjobs.trainers.megatron.trainer import MEGATRON
@@ -12,7 +13,7 @@ from ckptjobs.trainers.save import Save
 from ckptjobs.trainers.torch_save import TORCH_SAVE
 from ckptjobs.trainers.trainer import Trainer
 
-TRAINERS: list[Trainer] = [SAT, MEGATRON, MEGATRON_LLM, FSDP, HUGGING_FACE, TORCH_SAVE]
+TRAINERS: list[Trainer] = [DEEPSPEED, SAT, MEGATRON, MEGATRON_LLM, FSDP, HUGGING_FACE, TORCH_SAVE]
 """The first that recognises a save has it. Other trainers leave the last two's files beside their own."""
 
 

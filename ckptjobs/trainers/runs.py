@@ -58,15 +58,15 @@ class _Run:
 
     @cached_property
     def tracked(self) -> Iteration | None:
-        """The iteration that the tracker names, or None if there is no tracker."""
+        """The iteration that the tracker names. None if there is no tracker, or if its save does not say."""
         text = self._tracker_text
         if self.tracker is None or text is None:
             return None
         iteration = iteration_of(text)
         if iteration is None and text in self.names:
-            iteration = _iteration_inside(self.root / text)
+            return _iteration_inside(self.root / text)
         if iteration is None:
-            fix = "Write the iteration's number or `release` into it, or pass --iteration."
+            fix = f"Write a save's name or number into it, or pass --iteration. {self._listing}"
             raise Refusal(self.tracker, f"this tracker holds {text!r}, which is no iteration", fix)
         return iteration
 
@@ -89,6 +89,11 @@ class _Run:
         found = others | numbered
         return {iteration: self._best(found[iteration]) for iteration in sorted(found, key=order)}
 
+    @property
+    def _listing(self) -> str:
+        names = some(home.name for home in reversed(self.homes.values()))
+        return f"The iterations here are {some(reversed(self.homes))} ({names})." if names else "There is none here."
+
     def _best(self, homes: Sequence[Path]) -> Path:
         if len(homes) == 1:
             return homes[0]
@@ -106,9 +111,10 @@ class _Run:
 
     def save_at(self, iteration: Iteration | None) -> Save:
         """That iteration, else the tracker's, else the newest that is finished."""
-        listed = some(home.name for home in reversed(self.homes.values()))
-        there = f"The iterations here are {some(reversed(self.homes))} ({listed})." if listed else "There is none here."
+        there = self._listing
         wanted = self.tracked if iteration is None else iteration
+        if wanted is None and self._tracker_text:  # its reader says best what is wrong with it
+            return Save(TRAINERS, self.root / self._tracker_text)
         if wanted is None:
             newest = next((save for save in reversed(self.saves()) if save.finished), None)
             if newest is None:
@@ -155,7 +161,9 @@ def choose(path: Path, iteration: Iteration | None = None) -> Save:
     if not storage.exists(path):
         raise Refusal(path, "there is no such folder", "Name the checkpoint's folder.")
     direct, run = at(path), _Run(path)
-    if run.homes:
+    if len(run.homes) == 1 and direct.iteration is not None and iteration in (None, direct.iteration):
+        is_run = not direct.finished  # a Trainer's `checkpoint-20` holds DeepSpeed's `latest` and one tag
+    elif run.homes:
         is_run = run.tracker is not None or iteration in run.homes or not direct.finished
     else:
         is_run = TRACKER in run.names and not direct.finished

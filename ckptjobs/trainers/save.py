@@ -92,10 +92,14 @@ class Save:
             return dcp.index_names(self.names)
         return sorted({name for trainer in self.trainers for name in trainer.weight_files(self)})
 
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._witnesses)
+
     @cached_property
     def finished(self) -> bool:
         """Whether the trainer is done with this save."""
-        if self.ahead or not self._witnesses:
+        if self.ahead or not self.has_weights:
             return False
         return not any(trainer.is_writing(self) for trainer in self.trainers)
 

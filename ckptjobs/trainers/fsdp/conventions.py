@@ -40,7 +40,7 @@ class Convention:
 
 CONVENTIONS = (
     Convention("slime and MindSpeed-MM", "iter_#", "model"),
-    Convention("verl", "global_step_?#", "actor"),
+    Convention("verl", "global_step_#", "actor"),
     Convention("torchtitan", "step[-_]#"),
     Convention("transformers", "checkpoint-#", "pytorch_model_fsdp_0", "trainer_state.json", "training_args.bin"),
     Convention("accelerate", "checkpoint_#", "pytorch_model_fsdp_0", "random_states_0.pkl"),

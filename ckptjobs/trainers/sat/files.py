@@ -23,6 +23,7 @@ FILES = (LATEST, re.escape(CONFIG), rf"(?P<iteration>[0-9]+|release)/(?P<weights
 
 _DEGREE = "model_parallel_size"
 _KEPT = ("module", "iteration")
+_IN_EVERY_MODEL = "transformer.layers.0.attention.dense.weight"
 
 
 def rank_file(rank: int) -> str:
@@ -57,6 +58,15 @@ class RankFiles:
     def side_files(self, tp: int) -> list[File]:
         config = [] if self.config is None else [json_file(CONFIG, self.config | {_DEGREE: tp})]
         return [File(LATEST, [str(self.iteration).encode()]), *config]
+
+
+def has_sats_names(tree: Mapping[Any, Any]) -> bool:
+    return isinstance(tree["module"], dict) and _IN_EVERY_MODEL in tree["module"]
+
+
+def is_trained_by_sat(tree: Mapping[Any, Any]) -> bool:
+    """Of a file that DeepSpeed saved. ChatGLM's own transformers code has SAT's names, but neither of the others."""
+    return has_sats_names(tree) and ("iteration" in tree or tree.get("mp_world_size") != 1)
 
 
 def _tree(path: Path) -> dict[Any, Any]:

@@ -3,6 +3,7 @@
 from ckptjobs.core import storage
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.formats import torch_file
+from ckptjobs.trainers.deepspeed.model_file import is_deepspeeds
 from ckptjobs.trainers.sat import files, model
 from ckptjobs.trainers.save import LATEST, Save
 from ckptjobs.trainers.state import State
@@ -35,6 +36,14 @@ class Sat(Trainer):
 
     def weight_files(self, save: Save) -> list[str]:
         return list(filter(files.RANK_FILE.fullmatch, save.names))
+
+    def recognises(self, save: Save) -> bool:
+        """DeepSpeed gives any model's file this name."""
+        names = self.weight_files(save)
+        if not names:
+            return False
+        tree = torch_file.read(save.folder / names[0]).tree
+        return not is_deepspeeds(tree) or files.has_sats_names(tree)
 
     def read(self, save: Save) -> SatCheckpoint:
         return SatCheckpoint(save)

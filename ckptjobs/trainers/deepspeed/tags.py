@@ -1,0 +1,136 @@
+"""DeepSpeed's folders, by their names. A save is a tag's folder, and `latest` beside it names the newest."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ckptjobs.core import storage
+from ckptjobs.core.errors import Refusal, natural, some
+from ckptjobs.core.sources import RESTORE
+from ckptjobs.trainers.save import LATEST, Save, tracker_text
+
+TRACKERS = (LATEST, "latest_universal")
+DEFAULT_TAG = "global_step([0-9]{1,18})"
+FIXED_TAG = re.compile(r"checkpoint|pytorch_model(_[0-9]+)?")
+"""Lightning and accelerate give each save a folder of its own, with such a tag in it for each model."""
+SAT_TAG = re.compile(r"[0-9]+|release")
+UNIVERSAL = "zero"
+"""The subfolder of a universal checkpoint that has a folder for each parameter."""
+
+_MODEL_FILE = re.compile(r"(zero_pp_rank_[0-9]{1,9}_)?mp_rank_[0-9]{2,9}_model_states\.pt")
+_OPTIMIZER_FILE = re.compile(r"(bf16_)?zero_pp_rank_[0-9]{1,9}_mp_rank_[0-9]{2,9}_optim_states\.pt")
+_WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"
+
+
+@dataclass(frozen=True)
+class Tag:
+    folder: Path
+    names: list[str]
+
+    @classmethod
+    def at(cls, folder: Path) -> "Tag":
+        return cls(folder, storage.names(folder))
+
+    @property
+    def name(self) -> str:
+        return Path(os.path.abspath(self.folder)).name
+
+    @property
+    def root(self) -> Path:
+        """Where the tracker lies, and where the Trainer leaves its config."""
+        return Path(os.path.abspath(self.folder)).parent
+
+    @cached_property
+    def model_files(self) -> list[str]:
+        return sorted(filter(_MODEL_FILE.fullmatch, self.names), key=natural)
+
+    @cached_property
+    def optimizer_files(self) -> list[str]:
+        return sorted(filter(_OPTIMIZER_FILE.fullmatch, self.names), key=natural)
+
+    @property
+    def has_rank_files(self) -> bool:
+        return bool(self.model_files or self.optimizer_files)
+
+    @property
+    def is_stage_3(self) -> bool:
+        """Only then has each rank a model file."""
+        return any(name.startswith("zero_pp_rank_") for name in self.model_files)
+
+    @property
+    def is_universal(self) -> bool:
+        return UNIVERSAL in self.names and not self.optimizer_files
+
+    @property
+    def first_model_file(self) -> Path:
+        return self.folder / self.model_files_of(1)[0]
+
+    def model_files_of(self, ranks: int) -> list[str]:
+        """Those that a save on so many ranks has."""
+        if self.is_stage_3:
+            return [f"zero_pp_rank_{rank}_{_WHOLE_MODEL_FILE}" for rank in range(ranks)]
+        return [_WHOLE_MODEL_FILE]
+
+    def optimizer_files_of(self, ranks: int) -> list[str]:
+        in_bfloat16 = [name for name in self.optimizer_files if name.startswith("bf16_")]
+        lead = "bf16_" if 2 * len(in_bfloat16) > len(self.optimizer_files) else ""
+        return [f"{lead}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks)]
+
+    def require_exactly(self, wanted: list[str], found: list[str], ranks: int) -> list[Path]:
+        if missing := sorted(set(wanted) - set(found), key=natural):
+            raise Refusal(self.folder, f"saved on {ranks} ranks, but these files are missing: {some(missing)}", RESTORE)
+        if spare := sorted(set(found) - set(wanted), key=natural):
+            cause = f"saved on {ranks} ranks, so these files are from another save: {some(spare)}"
+            raise Refusal(self.folder, cause, "Remove the stale files, or choose another iteration.")
+        return [self.folder / name for name in wanted]
+
+
+def latest(root: Path) -> str | None:
+    """The tag that the tracker in this folder names."""
+    tracker = next(filter(storage.is_file, (root / name for name in TRACKERS)), None)
+    return tracker_text(tracker) if tracker else None
+
+
+def _tag_inside(save: Save) -> str | None:
+    """The tracker's, or before there is a tracker the only one."""
+    names = save.names
+    if any(tracker in names for tracker in TRACKERS):
+        name = latest(save.folder)
+        return name if name in names and not SAT_TAG.fullmatch(name) else None
+    found = [name for name in names if FIXED_TAG.fullmatch(name) or re.fullmatch(DEFAULT_TAG, name)]
+    return found[0] if len(found) == 1 else None
+
+
+def of(save: Save) -> Tag | None:
+    """The save itself, or the tag inside it, as in a Trainer's `checkpoint-20` or Lightning's `last.ckpt`."""
+    tag = Tag(save.folder, save.names)
+    if not tag.has_rank_files and (name := _tag_inside(save)):
+        tag = Tag.at(save.folder / name)
+    return tag if tag.has_rank_files else None
+
+
+def require_one_model(save: Save) -> None:
+    """accelerate saves each model under a tag of its own, and `latest` names whichever came last."""
+    models = list(filter(FIXED_TAG.fullmatch, save.names))
+    if len(models) > 1:
+        raise Refusal(save.folder, f"it holds several models, under the tags {some(models)}", "Choose one with --tag.")
+
+
+def named(path: Path, name: str) -> Path:
+    """The folder of the tag with this name: `path`, one in it, or one in a save of the Trainer's run that it is."""
+    inside = storage.names(path)
+    if name in inside:
+        return path / name
+    if storage.real(path).name == name or not storage.exists(path):
+        return path
+    deeper = [path / entry / name for entry in inside if storage.is_dir(path / entry / name)]
+    if len(deeper) == 1:
+        return deeper[0]
+    if deeper:
+        cause = f"several of its saves have the tag {name}: {some(tag.parent.name for tag in deeper)}"
+        raise Refusal(path, cause, "Name one of those folders as the input.")
+    there = [entry for entry in inside if Tag.at(path / entry).has_rank_files]
+    fix = f"The tags here are {some(there, 8)}." if there else "Name a DeepSpeed run's folder, or leave out --tag."
+    raise Refusal(path, f"--tag asks for {name}, but there is no such tag", fix)
