@@ -9,6 +9,7 @@ import copyreg
 import functools
 import io
 import pickle
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -25,6 +26,8 @@ class Foreign:
     """An object of a class that was not imported. The class itself stands for a name alone, such as `torch.float16`."""
 
     origin: ClassVar[tuple[str, str]] = ("", "")
+    lookup: ClassVar[tuple[Any, ...] | None] = None
+    """For a class inside another, the call of `getattr` that gives it."""
     args: tuple[Any, ...] = ()
     keywords: dict[str, Any] | None = None
     state: Any = None
@@ -68,6 +71,15 @@ class Foreign:
 def named(module: str, name: str) -> type[Foreign]:
     """The stand-in for a class, a function or a constant."""
     return type("Foreign", (Foreign,), {"origin": (module, name)})
+
+
+_GETATTR = ("__builtin__", "getattr")
+
+
+@functools.lru_cache(limits.PICKLE_CLASSES)
+def _inner_class(outer: type[Foreign], name: str) -> type[Foreign]:
+    origin = outer.origin[0], f"{outer.origin[1]}.{name}"
+    return type("Foreign", (Foreign,), {"origin": origin, "lookup": (named(*_GETATTR), (outer, name))})
 
 
 def instance(module: str, name: str, state: Any) -> Foreign:
@@ -182,13 +194,27 @@ class _Whole(io.BytesIO):
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, builders: Builders, persistent: Callable[[Any], object] | None) -> None:
         super().__init__(_Whole(data), encoding="utf-8")
-        self._builders, self._persistent = {**_PLAIN, **builders}, persistent
+        self._builders, self._persistent = {**_PLAIN, _GETATTR: self._attribute, **builders}, persistent
         self._seen: set[tuple[str, str]] = set()
 
-    def find_class(self, module: str, name: str) -> Any:
+    def _count(self, module: str, name: str) -> None:
         self._seen.add((module, name))
         if len(self._seen) > limits.PICKLE_CLASSES:
             raise ValueError(f"it names more than {limits.PICKLE_CLASSES} classes")
+
+    def _attribute(self, outer: Any, name: object) -> object:
+        """Protocol 2 spells a class inside another, such as `ShardedTensor.ProcessGroupState`, as a call of `getattr`.
+
+        It spells an enum's member so too. Only the name tells them apart, and either is written back as it was.
+        """
+        is_of_a_class = isinstance(outer, type) and issubclass(outer, Foreign) and not outer.lookup
+        if not (is_of_a_class and isinstance(name, str) and re.fullmatch(r"_?[A-Z][a-z]\w{0,100}", name)):
+            return named(*_GETATTR)(outer, name)
+        self._count(outer.origin[0], f"{outer.origin[1]}.{name}")
+        return _inner_class(outer, name)
+
+    def find_class(self, module: str, name: str) -> Any:
+        self._count(module, name)
         builder = self._builders.get((module, name))
         # A pickle can set attributes on what it names, so it gets a wrapper that has none to set.
         return builder.__call__ if builder else named(module, name)  # type: ignore[operator]
@@ -234,6 +260,8 @@ class _Pickler(pickle._Pickler):
             return named("torch", "Size"), (tuple(obj),)
         if isinstance(obj, _Ordered):
             return OrderedDict, (), obj.state, None, iter(obj.items())
+        if isinstance(obj, type) and issubclass(obj, Foreign) and obj.lookup:
+            return obj.lookup
         if not isinstance(obj, Foreign):
             return NotImplemented
         call: tuple[Any, ...] = obj.maker, obj.args

@@ -111,12 +111,6 @@ def _tree(data: bytes, file: SourceFile, record_of: Callable[[str, int], Record]
             return inner
         return named("torch._tensor", _SUBCLASS)(rebuild, kind, args, state)
 
-    def nested_class(outer: Any, name: Any) -> Any:
-        """Protocol 2 spells `ShardedTensor.ProcessGroupState` as a call of `getattr`."""
-        if pickles.name_of(outer) == "ShardedTensor" and name == "ProcessGroupState":
-            return named(outer.origin[0], "ShardedTensor.ProcessGroupState")
-        return named("__builtin__", "getattr")(outer, name)
-
     builders: pickles.Builders = {
         ("torch._utils", "_rebuild_tensor"): tensor,
         ("torch._utils", "_rebuild_tensor_v2"): tensor,
@@ -124,7 +118,6 @@ def _tree(data: bytes, file: SourceFile, record_of: Callable[[str, int], Record]
         ("torch._utils", "_rebuild_parameter"): parameter,
         ("torch._utils", "_rebuild_parameter_with_state"): parameter,
         ("torch._tensor", _SUBCLASS): subclass,
-        ("__builtin__", "getattr"): nested_class,
     }
     return pickles.loads(data, file, builders, storage)
 

@@ -69,7 +69,7 @@ def dequantized(
     block = block_of(config, where)
     small = [name for name, t in tensors.items() if t.dtype.name.startswith("float8") and not name.endswith(SCALE)]
     if bare := [name for name in small if block is None or name + SCALE not in tensors]:
-        cause = f"these FP8 weights have no block scales, or config.json gives no block size: {some(bare)}"
+        cause = f"these weights are quantised to FP8, but have no block scales, or config.json gives no block size: {some(bare)}"
         raise Refusal(where, cause, "Use the model's bfloat16 weights.")
     for name in small:
         assert block

@@ -97,6 +97,7 @@ def _judge_megatron_llm(out, seed):
 
 # job -> (makes an input, the flag that names it, further flags, judges an output)
 JOBS = {
+    "convert": (_megatron, "input_dir", {"origin_hf_dir": "origin", "to": "dcp"}, _judge_dcp),
     "fsdp-to-hf": (_dcp, "input_dir", {"origin_hf_dir": "origin", "max_shard_size": "12kB"}, _judge_hf),
     "megatron-to-hf": (_megatron, "load", {"hf_checkpoint": "origin", "max_shard_size": "12kB"}, _judge_hf),
     "hf-to-megatron": (_hf, "input_dir", {"format": "legacy", "target_pp": 3}, _judge_megatron(format="legacy", pp=3)),

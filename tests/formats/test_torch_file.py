@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import enum
 import os
 import pickle
@@ -23,6 +24,12 @@ from tests.helpers import assert_same_bits, assert_same_tensors, bits, save_dcp
 
 class Colour(enum.Enum):
     RED = 3
+
+
+class Outer:
+    @dataclasses.dataclass
+    class Inner:
+        size: int
 
 
 class Folder:
@@ -75,6 +82,7 @@ def test_a_tree_comes_back_with_every_object_as_it_was(tmp_path, zipped, protoco
         dtype=torch.bfloat16, colour=Colour.RED, shape=torch.Size([2, 3]), tags={"a"}, raw=b"\xff"
     )
     others = {"args": args, "counts": collections.defaultdict(list, a=[1]), "queue": collections.deque([1, 2])}
+    others["nested"] = Outer.Inner(4)
     tree = {"model": weights, "rng": np.arange(5, dtype=np.uint32), **others}
     torch.save(tree, tmp_path / "in.pt", _use_new_zipfile_serialization=zipped, pickle_protocol=protocol)
 
