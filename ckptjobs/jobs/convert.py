@@ -22,7 +22,7 @@ from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer
 _TARGETS = {"hf": "a Hugging Face folder", "megatron": "a Megatron checkpoint", "dcp": "a DCP checkpoint"}
 _ONLY_TO = {
     "hf": ("max_shard_size", "quantize_like_origin"),
-    "megatron": ("target_tp", "target_pp", "target_ep", "format", "transformer_impl"),
+    "megatron": ("target_tp", "target_pp", "target_ep", "format"),
     "dcp": ("target_prefix",),
 }
 _NEEDS_AN_ORIGIN = ("dtype", "fill_from_origin", "drop", "vocab_size", "megatron_flags", "allow_origin_mismatch")
@@ -83,6 +83,8 @@ def _require_suitable(options: Options, trainer: Trainer, checkpoint: Checkpoint
         raise Refusal(checkpoint.save.folder, cause, f"Use `ckptjobs {trainer.job}`.")
     for_others = {name for other in registry.TRAINERS for name in other.options} - trainer.options
     fix = "Leave it out. --target-prefix is for the output's names." if options.prefix else "Leave it out."
+    if options.to != "megatron" and not isinstance(checkpoint, MegatronCheckpoint):  # else it is Megatron's own flag
+        for_others.add("transformer_impl")
     _refuse_options(options, sorted(for_others), f"the input is {trainer.name}'s", fix)
 
 

@@ -100,6 +100,7 @@ def test_megatron_to_megatron_needs_no_origin_and_keeps_the_iteration(root, tmp_
         ("fsdp", ["--vocab-size", "100"]),
         ("fsdp", ["--num-layers", "3"]),
         ("fsdp", ["--target-tp", "2"]),
+        ("fsdp", ["--transformer-impl", "local"]),
         ("fsdp", ["--target-prefix", "model."]),
         ("fsdp", ["--max-shard-size", "1GB", "--to", "dcp"]),
         ("megatron", ["--lora", "merge"]),
@@ -108,6 +109,21 @@ def test_megatron_to_megatron_needs_no_origin_and_keeps_the_iteration(root, tmp_
 )
 def test_an_option_that_does_not_apply_is_refused_by_name(root, tmp_path, source, words):
     assert_refused(cli("convert", root / source, tmp_path / "out", *words, origin_hf_dir=root / "origin"), words[0])
+
+
+def test_megatrons_own_flags_may_stay_on_the_command_line_and_are_checked(root, tmp_path):
+    line = [
+        root / "megatron",
+        tmp_path / "out",
+        "--transformer-impl",
+        "local",
+        "--fp8-format",
+        "hybrid",
+        "--num-layers",
+    ]
+    assert_refused(cli("convert", *line, 4, origin_hf_dir=root / "origin"), "num_layers")
+    ok("convert", *line, 3, origin_hf_dir=root / "origin")
+    assert_same_tensors(hf_weights(tmp_path / "out"), hf_weights(root / "trained"))
 
 
 @pytest.mark.parametrize("source", JOB_OF)
