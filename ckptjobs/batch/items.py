@@ -113,8 +113,9 @@ def sources(run: Run) -> dict[Iteration, Save]:
     if not saves or jobs.options_of(run.job).reads_a_model:
         lone = runs.at(root)
         if lone.finished or lone.iteration is not None:
-            saves = [lone]
-    return {"release" if save.iteration is None else save.iteration: save for save in saves}
+            iteration = runs.iteration_by_name(root)
+            return {"release" if iteration is None else iteration: lone}
+    return {save.iteration: save for save in saves if save.iteration is not None}
 
 
 def selected(run: Run, saves: Mapping[Iteration, Save]) -> set[Iteration]:

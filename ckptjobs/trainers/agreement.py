@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.receipt import Iteration
@@ -12,6 +13,13 @@ def brief(value: object) -> str:
     if isinstance(value, int) and value.bit_length() > 64:
         return "a huge number"
     return str(value)[:100] if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
+
+
+def section(tree: object, *keys: str) -> Mapping[Any, Any]:
+    """The dict at these keys. Empty if there is none."""
+    for key in keys:
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree if isinstance(tree, dict) else {}
 
 
 def dotted(keys: Iterable[object]) -> str:

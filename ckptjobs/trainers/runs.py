@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from ckptjobs.core import storage
+from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.trainers import registry
@@ -28,8 +28,16 @@ def iteration_of(name: str) -> Iteration | None:
 
 
 def _iteration_inside(home: Path) -> Iteration | None:
+    """A run's folder holds logs, weights and other people's folders too, and those are not looked into."""
+    if home.suffix[1:].isalpha() and home.suffix != ".ckpt":
+        return None
     found = (trainer.iteration_inside(home) for trainer in TRAINERS)
-    return next((iteration for iteration in found if iteration is not None), None)
+    try:
+        return next((iteration for iteration in found if iteration is not None), None)
+    except OSError as error:
+        if not exits.is_the_users_to_mend(error):
+            raise
+        return None
 
 
 def _modified(path: Path) -> int:
@@ -54,20 +62,26 @@ class _Run:
 
     @cached_property
     def _tracker_text(self) -> str | None:
-        return tracker_text(self.tracker) if self.tracker else None
+        if self.tracker:
+            return tracker_text(self.tracker)
+        for link in (self.root / name for trainer in TRAINERS for name in trainer.links):
+            if storage.is_link(link) and storage.exists(link):
+                name = storage.link_target(link).name
+                return name if name in self.names else None
+        return None
 
     @cached_property
     def tracked(self) -> Iteration | None:
         """The iteration that the tracker names. None if there is no tracker, or if its save does not say."""
         text = self._tracker_text
-        if self.tracker is None or text is None:
+        if text is None:
             return None
         iteration = iteration_of(text)
         if iteration is None and text in self.names:
             return _iteration_inside(self.root / text)
         if iteration is None:
             fix = f"Write a save's name or number into it, or pass --iteration. {self._listing}"
-            raise Refusal(self.tracker, f"this tracker holds {text!r}, which is no iteration", fix)
+            raise Refusal(self.tracker or self.root, f"this tracker holds {text!r}, which is no iteration", fix)
         return iteration
 
     @cached_property
@@ -136,17 +150,27 @@ def saves(root: Path) -> list[Save]:
     return _Run(root).saves()
 
 
+def _home_of(path: Path) -> Path:
+    home = Path(os.path.abspath(path))
+    return home.parent if any(home.name in trainer.model_folders for trainer in TRAINERS) else home
+
+
+def iteration_by_name(path: Path) -> Iteration | None:
+    """That of the save which a path names, or whose model folder it names, if the path itself says."""
+    return iteration_of(_home_of(path).name)
+
+
 def at(path: Path) -> Save:
     """The save that a path names directly: an iteration's folder or file, a part of one, or anything else."""
-    home = Path(os.path.abspath(path))
-    is_part = any(home.name in trainer.model_folders for trainer in TRAINERS)
-    if is_part or (iteration_of(home.name) is None and iteration_of(home.parent.name) is not None and home.suffix):
-        home = home.parent
+    home = _home_of(path)
     iteration = iteration_of(home.name)
     if iteration is None and storage.is_link(home):  # such as `LATEST`
         iteration = iteration_of(storage.link_target(home).name)
     if iteration is None:
         iteration = _iteration_inside(home)
+    if iteration is None and home.suffix:  # a file of a save
+        home = home.parent
+        iteration = iteration_of(home.name)
     if iteration is None:
         return Save(TRAINERS, path)
     save = Save(TRAINERS, path, iteration, home.parent)
@@ -161,6 +185,8 @@ def choose(path: Path, iteration: Iteration | None = None) -> Save:
     if not storage.exists(path):
         raise Refusal(path, "there is no such folder", "Name the checkpoint's folder.")
     direct, run = at(path), _Run(path)
+    if iteration is None and run.tracker is None and direct.finished:
+        return direct
     if len(run.homes) == 1 and direct.iteration is not None and iteration in (None, direct.iteration):
         is_run = not direct.finished  # a Trainer's `checkpoint-20` holds DeepSpeed's `latest` and one tag
     elif run.homes:

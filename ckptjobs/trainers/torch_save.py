@@ -6,6 +6,7 @@ from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers.agreement import dotted
+from ckptjobs.trainers.fsdp.conventions import require_one_model
 from ckptjobs.trainers.huggingface import prefixes
 from ckptjobs.trainers.save import Save
 from ckptjobs.trainers.state import State
@@ -38,6 +39,7 @@ class TorchSave(Trainer):
 
     def read(self, save: Save) -> Checkpoint:
         """Nested keys are joined by dots, as DCP joins them."""
+        require_one_model(save)
         path, tensors = _file_of(save), dict[str, Lazy]()
         for keys, value in torch_file.leaves(torch_file.read(path).tree, path):
             name = dotted(keys)

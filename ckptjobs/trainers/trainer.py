@@ -11,6 +11,7 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.patterns import Patterns
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.formats.dcp import Header
+from ckptjobs.trainers import olmo_settings, own_names
 from ckptjobs.trainers.adam import WEIGHTS_ALONE, Optimizer
 from ckptjobs.trainers.huggingface import matching, prefixes
 from ckptjobs.trainers.huggingface.matching import Found
@@ -46,7 +47,7 @@ class Selection:
 
 
 class Checkpoint:
-    """One save, opened. As it stands, this class suits any save that has transformers' own names under some prefix."""
+    """One save, opened. As it stands, this class suits a save with transformers' names, or those of `own_names`."""
 
     def __init__(self, save: Save, format: str, state: State | None = None) -> None:
         self.save, self.format = save, format
@@ -79,7 +80,14 @@ class Checkpoint:
 
     def find_model(self, origin: Origin, selection: Selection) -> Found:
         """The model under the origin's names."""
-        return matching.find(self.selected(selection), origin, selection.prefix, self.save.folder)
+        state, where = self.selected(selection), self.save.folder
+        naming = own_names.naming_of(state.weights, origin, where)
+        if naming is None:
+            return matching.find(state, origin, selection.prefix, where)
+        found = own_names.find(naming, state, origin.config, selection.prefix, where)
+        if naming is own_names.OLMO_CORE:
+            return replace(found, differences=olmo_settings.differences(self.surroundings, origin.config))
+        return found
 
 
 class OwnNamesOnly(Checkpoint):
@@ -105,6 +113,8 @@ class Trainer(ABC):
     """Subfolders of a save in which the model may be."""
     trackers: tuple[str, ...] = ()
     """Files in a run's folder that name its newest finished save."""
+    links: tuple[str, ...] = ()
+    """Links in a run's folder that lead to its newest finished save."""
     needs_tracker: bool = False
     """Nothing but the tracker shows that a save is finished, so a job never takes the newest save without one."""
 

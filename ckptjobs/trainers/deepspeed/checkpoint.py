@@ -11,8 +11,8 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers import adam
 from ckptjobs.trainers.adam import Group, Optimizer, Trained
-from ckptjobs.trainers.agreement import brief, require_same_facts
-from ckptjobs.trainers.deepspeed.model_file import ModelFile, section
+from ckptjobs.trainers.agreement import brief, require_same_facts, section
+from ckptjobs.trainers.deepspeed.model_file import ModelFile
 from ckptjobs.trainers.deepspeed.partitions import PieceByPiece, Run
 from ckptjobs.trainers.deepspeed.source import MASTER, OptimizerSource
 from ckptjobs.trainers.deepspeed.tags import Tag

@@ -11,7 +11,7 @@ from ckptjobs.core.lazy import Lazy, Shape
 from ckptjobs.core.sources import SourceFile
 from ckptjobs.core.stored import checked_shape
 from ckptjobs.formats import torch_file
-from ckptjobs.trainers.agreement import brief
+from ckptjobs.trainers.agreement import brief, section
 from ckptjobs.trainers.deepspeed.tags import Tag
 
 Shapes = dict[str, Shape]
@@ -22,13 +22,6 @@ _PARALLELISM_BY_FILE = {
     "pipeline": re.compile(r"layer_[0-9]+.*-model_states\.pt"),
     "tensor": re.compile(r"(.*_)?mp_rank_(?!00_)[0-9]+_(model|optim)_states\.pt"),
 }
-
-
-def section(tree: object, *keys: str) -> Mapping[Any, Any]:
-    """The dict at these keys. Empty if there is none."""
-    for key in keys:
-        tree = tree.get(key) if isinstance(tree, dict) else None
-    return tree if isinstance(tree, dict) else {}
 
 
 def is_deepspeeds(tree: object) -> bool:

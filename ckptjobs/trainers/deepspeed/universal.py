@@ -10,7 +10,8 @@ from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.sources import RESTORE, named_by
 from ckptjobs.formats import torch_file
-from ckptjobs.trainers.deepspeed.model_file import ModelFile, section
+from ckptjobs.trainers.agreement import section
+from ckptjobs.trainers.deepspeed.model_file import ModelFile
 from ckptjobs.trainers.deepspeed.source import MASTER, OptimizerSource, is_master_of
 from ckptjobs.trainers.deepspeed.tags import UNIVERSAL, Tag
 from ckptjobs.trainers.deepspeed.zero import FILES_AT_ONCE, steps_in

@@ -10,8 +10,8 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers import adam
-from ckptjobs.trainers.agreement import brief, require_same_facts
-from ckptjobs.trainers.deepspeed.model_file import ModelFile, parallelism, section, unsupported
+from ckptjobs.trainers.agreement import brief, require_same_facts, section
+from ckptjobs.trainers.deepspeed.model_file import ModelFile, parallelism, unsupported
 from ckptjobs.trainers.deepspeed.partitions import STALE, EndToEnd, PieceByPiece, Run
 from ckptjobs.trainers.deepspeed.source import MASTER, OptimizerSource, is_master_of
 from ckptjobs.trainers.deepspeed.tags import Tag

@@ -6,16 +6,14 @@ from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.sources import RESTORE
-from ckptjobs.formats import dcp, dcp_safetensors, torch_file
-from ckptjobs.trainers.fsdp import rank_files, titan
-from ckptjobs.trainers.fsdp.conventions import CONVENTIONS
+from ckptjobs.formats import dcp, dcp_safetensors
+from ckptjobs.trainers.fsdp import rank_files
+from ckptjobs.trainers.fsdp.conventions import CONVENTIONS, lightning_step, require_one_model
 from ckptjobs.trainers.huggingface import prefixes, run_settings
-from ckptjobs.trainers.huggingface.matching import Found
-from ckptjobs.trainers.huggingface.origin import Origin
 from ckptjobs.trainers.megatron.trainer import MEGATRON
 from ckptjobs.trainers.save import TRACKER, Save
 from ckptjobs.trainers.state import Replica, State
-from ckptjobs.trainers.trainer import Checkpoint, Description, Selection, Trainer
+from ckptjobs.trainers.trainer import Checkpoint, Description, Trainer
 
 
 class FsdpCheckpoint(Checkpoint):
@@ -38,17 +36,13 @@ class FsdpCheckpoint(Checkpoint):
             optimizer_bytes=prefixes.optimizer_bytes(headers) + sum(map(storage.size_under, beside)),
         )
 
-    def find_model(self, origin: Origin, selection: Selection) -> Found:
-        if titan.applies(self.state.weights, origin.config):
-            return titan.find(self.state, origin.config, selection.prefix, self.save.folder)
-        return super().find_model(origin, selection)
-
 
 class Fsdp(Trainer):
     name = "FSDP"
     save_names = tuple(convention.pattern for convention in CONVENTIONS)
     model_folders = tuple(dict.fromkeys(filter(None, (convention.model_folder for convention in CONVENTIONS))))
     trackers = (TRACKER,)
+    links = tuple(convention.link for convention in CONVENTIONS if convention.link)
 
     def weight_files(self, save: Save) -> list[str]:
         return rank_files.among(save.names) + dcp_safetensors.shards_among(save.names)
@@ -60,14 +54,7 @@ class Fsdp(Trainer):
 
     def iteration_inside(self, home: Path) -> Iteration | None:
         """Lightning's users name their saves after any metric, and `last.ckpt` may be the newest."""
-        if home.suffix != ".ckpt":
-            return None
-        try:
-            saved = torch_file.read(home / "meta.pt" if storage.is_dir(home) else home).tree
-        except Refusal:  # it is being written, or is not Lightning's
-            return None
-        step = saved.get("global_step") if isinstance(saved, dict) else None
-        return step if type(step) is int and 0 <= step < 10**18 else None
+        return lightning_step(home)
 
     def recognises(self, save: Save) -> bool:
         return bool(self.weight_files(save)) or (dcp.is_among(save.names) and not MEGATRON.recognises(save))
@@ -76,6 +63,7 @@ class Fsdp(Trainer):
         folder = save.folder
         if markers := [convention.marker for convention in CONVENTIONS if convention.marker in save.names_at_home]:
             raise Refusal(save.home, f"it still holds {markers[0]}, so the save did not finish", RESTORE)
+        require_one_model(save)
         if rank_files.among(save.names):
             state, ranks = rank_files.read(folder, save.names)
             return FsdpCheckpoint(save, "verl", state, ranks)
