@@ -31,6 +31,7 @@ _TOOLS = {
     "inspect": "describe a checkpoint from its headers",
     "diff": "compare two checkpoints tensor by tensor",
     "verify": "check an output against its receipt",
+    "families": "list the Megatron model families, or print one as YAML",
 }
 COMMANDS = {
     **{name: jobs.module_name(name) for name in jobs.JOBS},

@@ -247,10 +247,13 @@ def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
         elif name in _ORIGINS or isinstance(value, Path):
             folders[name] = _beside(place.file, value)
     unusual = typed.model_dump(exclude_defaults=True).keys() - {kind.input_field}
+    decisive = {name: value for name, value in typed.recorded().items() if name in unusual}
+    if "family" in folders and storage.is_file(folders["family"]):
+        decisive["family"] = xxh3_64_hexdigest(storage.read_bytes(folders["family"], 1 << 20))
     return Variant(
         target_tp=getattr(typed, "target_tp", None),
         options={name: node.plain() for name, node in fields.items()},
-        digest=digest([job, {name: value for name, value in typed.recorded().items() if name in unusual}]),
+        digest=digest([job, decisive]),
         folders=folders,
         uses_hub=uses_hub,
     )

@@ -25,7 +25,10 @@ _ONLY_TO = {
     "megatron": ("target_tp", "target_pp", "target_ep", "format"),
     "dcp": ("target_prefix",),
 }
-_NEEDS_AN_ORIGIN = ("dtype", "fill_from_origin", "drop", "vocab_size", "megatron_flags", "allow_origin_mismatch")
+_NEEDS_AN_ORIGIN = (
+    *("dtype", "fill_from_origin", "drop", "vocab_size", "megatron_flags", "allow_origin_mismatch"),
+    *("model_type", "tokenizer", "glu_rows"),
+)
 
 
 class Options(FromDeepSpeed, FromMegatron, FromStateDict, ToMegatron, Exporting):
@@ -86,6 +89,8 @@ def _require_suitable(options: Options, trainer: Trainer, checkpoint: Checkpoint
     if options.to != "megatron" and not isinstance(checkpoint, MegatronCheckpoint):  # else it is Megatron's own flag
         for_others.add("transformer_impl")
     _refuse_options(options, sorted(for_others), f"the input is {trainer.name}'s", fix)
+    if options.to != "megatron" and not isinstance(checkpoint, MegatronCheckpoint):
+        _refuse_options(options, ["family"], "neither side is Megatron's", "Leave it out.")
 
 
 def plan(options: Options) -> Plan:
@@ -100,8 +105,9 @@ def plan(options: Options) -> Plan:
     if isinstance(checkpoint, MegatronCheckpoint) and options.to == "megatron" and not options.origin_hf_dir:
         _refuse_options(options, _NEEDS_AN_ORIGIN, "the weights are only resharded", "Pass --origin-hf-dir too.")
         return megatron_output.reshard(checkpoint, layout)
-    origin = origin_for(checkpoint, options.origin_hf_dir, options.trust_remote_code, options.vocab_size)
-    model = export(checkpoint, origin, options.selection(), options.changes(options.lora_choice()))
+    selection = options.with_megatron_choices(options.selection())
+    origin = origin_for(checkpoint, options.origin_hf_dir, options.trust_remote_code, options.vocab_size, selection)
+    model = export(checkpoint, origin, selection, options.changes(options.lora_choice()))
     if options.to == "megatron":
         return megatron_output.plan(model, layout)
     if options.to == "dcp":

@@ -21,8 +21,9 @@ class Options(FromMegatron, Exporting):
 
     load: Annotated[Folder, Renamed("input_dir")]
     """The checkpoint: a run's folder, where the tracker decides, or one iteration's."""
-    hf_checkpoint: Annotated[ModelName, Renamed("origin_hf_dir")]
-    """The model that training began from: a folder or a Hub id. Its config and tokenizer go into the output."""
+    hf_checkpoint: Annotated[ModelName | None, Renamed("origin_hf_dir")] = None
+    """The model that training began from: a folder or a Hub id. Its config and tokenizer go into the output.
+    Without one, the config is worked out from the run's own arguments."""
     output_dir: Folder | None = None
     """Where the Hugging Face folder goes. Only --check-same can do without."""
     iteration: Annotated[IterationOption | None, Flags(("--ckpt-step",))] = None
@@ -43,8 +44,9 @@ class Options(FromMegatron, Exporting):
 
 def plan(options: Options) -> Plan:
     _, checkpoint = runs.open_for_job(options.load, options.iteration, [MEGATRON])
-    origin = origin_for(checkpoint, options.hf_checkpoint, options.trust_remote_code, options.vocab_size)
-    model = export(checkpoint, origin, options.selection(), options.changes())
+    selection = options.with_megatron_choices(options.selection())
+    origin = origin_for(checkpoint, options.hf_checkpoint, options.trust_remote_code, options.vocab_size, selection)
+    model = export(checkpoint, origin, selection, options.changes())
     if options.check_same:
         writer.require_same(model)
     return writer.plan(model, options.max_shard_size)

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,12 +11,19 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.options import Folder, Force, IterationOption, JobOptions, ModelName, Size, Texts
 from ckptjobs.core.patterns import Patterns
+<<<<<<< HEAD
 from ckptjobs.trainers.deepspeed import tags
+=======
+from ckptjobs.models import families
+from ckptjobs.models.family import Family
+>>>>>>> 92298fa (wip)
 from ckptjobs.trainers.huggingface.adapters import LoraChoice
 from ckptjobs.trainers.huggingface.export import Changes
 from ckptjobs.trainers.megatron import flags
 from ckptjobs.trainers.megatron.checkpoint import Format
+from ckptjobs.trainers.megatron.interleaving import GluRows
 from ckptjobs.trainers.megatron.output import Layers, Layout
+from ckptjobs.trainers.trainer import Selection
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -100,6 +108,7 @@ class FromStateDict(JobOptions):
         return LoraChoice(self.lora, self.lora_alpha, self.lora_config)
 
 
+<<<<<<< HEAD
 class FromDeepSpeed(Everyday):
     tag: Annotated[str, Field(min_length=1)] | None = None
     """Which of DeepSpeed's tags to take, by its name. The default is the one that `latest` names."""
@@ -112,6 +121,24 @@ class FromDeepSpeed(Everyday):
 
 
 class FromMegatron(JobOptions):
+=======
+class WithFamily(JobOptions):
+    family: Folder | None = None
+    """A YAML file that describes a Megatron model family of your own. `ckptjobs families NAME` prints one of ours."""
+
+    def own_family(self) -> Family | None:
+        return families.from_file(self.family) if self.family else None
+
+
+class FromMegatron(WithFamily):
+    model_type: str | None = None
+    """For a run without an origin: the model type to write. The default is the plainest that fits the run."""
+    tokenizer: Folder | None = None
+    """For a run without an origin: the folder of its tokenizer. The default is the checkpoint's own, if it has one."""
+    glu_rows: GluRows | None = None
+    """For a run with --moe-mlp-glu-interleave-size: halves or interleaved, as its rows were saved. It is asked for only
+    where the checkpoint does not tell."""
+>>>>>>> 92298fa (wip)
     vocab_size: PositiveInt | None = None
     """Keep this many rows of Megatron's padded vocabulary, and say so in the config. The default is the origin's."""
     megatron_flags: Texts = ()
@@ -123,10 +150,17 @@ class FromMegatron(JobOptions):
 
     def parsed_megatron_flags(self, ours: Collection[str]) -> dict[str, Any]:
         """A flag that is nearly one of `ours` is refused as a misspelling."""
-        return flags.parse(self.megatron_flags, ours)
+        return flags.parse(self.megatron_flags, set(ours) - {"tokenizer", "model_type"})  # Megatron has many like these
+
+    def with_megatron_choices(self, selection: Selection) -> Selection:
+        """This reads the family's file."""
+        family = self.own_family()
+        return replace(
+            selection, family=family, glu_rows=self.glu_rows, model_type=self.model_type, tokenizer=self.tokenizer
+        )
 
 
-class ToMegatron(JobOptions):
+class ToMegatron(WithFamily):
     target_tp: PositiveInt | None = None
     """Megatron's tensor-parallel degree. The default is the source's, or else 1."""
     target_pp: PositiveInt | None = None
@@ -138,4 +172,6 @@ class ToMegatron(JobOptions):
     transformer_engine. Either kind loads torch_dist."""
 
     def megatron_layout(self, folder: Path, format: Format | None) -> Layout:
-        return Layout(folder, format, self.target_tp, self.target_pp, self.target_ep, self.transformer_impl)
+        return Layout(
+            folder, format, self.target_tp, self.target_pp, self.target_ep, self.transformer_impl, self.own_family()
+        )

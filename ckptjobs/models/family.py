@@ -52,6 +52,8 @@ class Form:
     transposed: bool = False
     unsqueezed: bool = False
     """There is a first axis of size 1."""
+    unused: Mapping[str, str] = field(default_factory=dict)
+    """Parts that are not here, and that Megatron never reads -> the part that fills them, or `zeros`."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,8 @@ class Rule:
     """In Megatron the parts take turns so many times, as Q, K and V do for each key-value head."""
     fused: str | None = None
     """The one tensor in which a rank keeps its rows of all `tensors`."""
-    unused: Mapping[str, str] = field(default_factory=dict)
-    """Parts that Hugging Face lacks and Megatron never reads -> the part that fills them, or `zeros`."""
+    separate: Formula | None = None
+    """When a norm stays a module of its own, though Transformer Engine could keep it in the next linear layer."""
     minus_one: bool = False
     """Megatron stores Hugging Face's values minus 1. No other rule computes."""
 
@@ -122,6 +124,11 @@ class Family:
     name: str
     model_type: str
     architecture: str | None
+    """transformers' class. Without one, a config cannot be made for a run that has no origin."""
+    built_by: str | None
+    """Where the model computes what no argument shows: Megatron-Bridge's class or function that builds it."""
+    caveat: str | None
+    """A warning for each conversion."""
     rank: int
     """Of families that fit a checkpoint equally well, the lowest is the plainest."""
     sections: Sequence[str]
@@ -140,6 +147,8 @@ class Family:
     """When the Hugging Face model has tensors that no rule lists."""
     wrapper: str
     """What stands before the language model's names in a checkpoint with towers."""
+    stacked_by_window: bool
+    """torch_dist stacks the attention of layers with a window apart from that of the others."""
     places: Sequence[Place]
     modules: Sequence[Module]
     towers: Sequence[Tower]

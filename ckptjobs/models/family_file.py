@@ -2,9 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any, cast, get_args
+from typing import cast, get_args
 
 from ckptjobs.core.errors import some
 from ckptjobs.models.family import (
@@ -25,12 +25,13 @@ from ckptjobs.models.yaml_text import Items, Table, Text, Value, refuse
 
 _FAMILY_KEYS = (
     *("extends", "name", "model_type", "architecture", "rank", "sections", "wrapper", "defaults", "values"),
-    *("settings", "limits", "beyond_flags", "unlisted", "places", "modules", "towers"),
+    *("settings", "limits", "beyond_flags", "unlisted", "places", "modules", "towers", "built_by", "caveat"),
+    "stacked_by_window",
 )
 _PLACE_KEYS = ("holds", "megatron", "hf", "count", "when", "mtp", "values", "copies")
 _MODULE_KEYS = ("in", "megatron", "hf", "when", "experts", "rules")
-_FORM_KEYS = ("hf", "hf_groups", "transposed", "unsqueezed")
-_RULE_KEYS = (*_FORM_KEYS, "shape", "cut", "when", "bias", "groups", "or", "fused", "unused", "minus_one")
+_FORM_KEYS = ("hf", "hf_groups", "transposed", "unsqueezed", "unused")
+_RULE_KEYS = (*_FORM_KEYS, "shape", "cut", "when", "bias", "groups", "or", "fused", "separate", "minus_one")
 _BRACES = re.compile(r"(.*)\{(.*)\}(.*)")
 
 
@@ -112,14 +113,20 @@ def _holdings(value: Value, parts: Collection[str]) -> Holdings:
     return {name: (part,) for name, part in zip(names, parts, strict=True)}
 
 
-def _form(table: Table, hf: Value, parts: Collection[str], stacked: bool) -> Form:
-    tensors = _holdings(hf, parts)
-    held = [part for some_parts in tensors.values() for part in some_parts]
-    if sorted(held) != sorted(parts) or not all(tensors.values()):
-        raise refuse(hf, f"these tensors hold {some(held) or 'nothing'}", f"Give each of {some(parts)} one place.")
-    if len({EXPERT in name for name in tensors}) > 1 or (EXPERT in next(iter(tensors)) and not stacked):
+def _form(table: Table, name: Text, parts: Collection[str], stacked: bool) -> Form:
+    unused = _texts(table.get("unused"))
+    used = [part for part in parts if part not in unused]
+    if not unused.keys() <= set(parts) or not set(unused.values()) <= {*used, "zeros"}:
+        raise refuse(table["unused"], "this names a part that the shape lacks", f"The parts are {some(parts)}.")
+    hf = table.get("hf", name)
+    tensors = _holdings(hf, used)
+    held = [part for its_parts in tensors.values() for part in its_parts]
+    if sorted(held) != sorted(used) or not all(tensors.values()):
+        raise refuse(hf, f"these tensors hold {some(held) or 'nothing'}", f"Give each of {some(used)} one place.")
+    by_expert = [EXPERT in name for name in tensors]
+    if any(by_expert) and not (all(by_expert) and stacked):
         raise refuse(hf, f"{EXPERT} is out of place", "Write it in every name, and give the module `experts`.")
-    return Form(tensors, _optional(table, "hf_groups"), _flag(table, "transposed"), _flag(table, "unsqueezed"))
+    return Form(tensors, _optional(table, "hf_groups"), _flag(table, "transposed"), _flag(table, "unsqueezed"), unused)
 
 
 def _shape(name: Text, table: Table) -> tuple[list[Formula | None], dict[str, Formula]]:
@@ -137,12 +144,8 @@ def _shape(name: Text, table: Table) -> tuple[list[Formula | None], dict[str, Fo
 
 def _rule(name: Text, table: Table, stacked: bool) -> Rule:
     shape, parts = _shape(name, table)
-    unused = _texts(table.get("unused"))
-    used = [part for part in parts if part not in unused]
-    if not used or not unused.keys() <= parts.keys() or not set(unused.values()) <= {*used, "zeros"}:
-        raise refuse(table["unused"], "this names a part that the shape lacks", f"The parts are {some(parts)}.")
     ways = [table, *(_table(other, _FORM_KEYS) for other in listed(table.get("or")))]
-    forms = [_form(way, way.get("hf", name), used, stacked) for way in ways]
+    forms = [_form(way, name, parts, stacked) for way in ways]
     cut = _word(table, "cut", "whole", get_args(CutKind))
     if len(shape) < 2 and (cut == "columns" or any(form.transposed for form in forms)):
         raise refuse(name, f"{name} has one axis, so no columns", "Mend the shape or the rule.")
@@ -155,7 +158,7 @@ def _rule(name: Text, table: Table, stacked: bool) -> Rule:
         conditions=[_formula(table["when"])] if "when" in table else [],
         groups=_optional(table, "groups"),
         fused=_word(table, "fused", "") or None,
-        unused=unused,
+        separate=_optional(table, "separate"),
         minus_one=_flag(table, "minus_one"),
     )
 
@@ -225,13 +228,6 @@ def _tower(prefix: str, value: Value) -> Tower:
     return Tower(str(prefix), hf, _optional(table, "when"))
 
 
-def plain(value: Any) -> Any:
-    """Without the lines."""
-    if isinstance(value, Mapping):
-        return {str(key): plain(entry) for key, entry in value.items()}
-    return list(map(plain, value)) if isinstance(value, list) else str(value)
-
-
 def family_from(data: Table) -> Family:
     _table(data, _FAMILY_KEYS)
     places = [_place(name, entry) for name, entry in _table(data.get("places")).items()]
@@ -245,6 +241,8 @@ def family_from(data: Table) -> Family:
         name=_word(data, "name", model_type or "user's"),
         model_type=model_type,
         architecture=_word(data, "architecture", "") or None,
+        built_by=_word(data, "built_by", "") or None,
+        caveat=_word(data, "caveat", "") or None,
         rank=int(_word(data, "rank", "5", tuple("123456789"))),
         sections=[str(_text(section)) for section in listed(data.get("sections"))],
         defaults=_formulas(data.get("defaults")),
@@ -254,6 +252,7 @@ def family_from(data: Table) -> Family:
         beyond_flags=_remarks(data.get("beyond_flags")),
         unlisted=_optional(data, "unlisted"),
         wrapper=_word(data, "wrapper", ""),
+        stacked_by_window=_flag(data, "stacked_by_window"),
         places=places,
         modules=[_module(entry, held) for entry in _table(data.get("modules")).values()],
         towers=[_tower(prefix, entry) for prefix, entry in _table(data.get("towers")).items()],

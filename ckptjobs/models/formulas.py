@@ -15,6 +15,9 @@ from typing import Any, Protocol
 from ckptjobs.core.errors import Refusal
 from ckptjobs.models.functions import FUNCTIONS, Unfit
 
+FAULTS = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
+"""What values of the wrong kind raise."""
+
 _MOST_LETTERS = 400
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
@@ -75,7 +78,7 @@ class Formula:
             return value_of(self.tree, names)
         except Unfit as fault:
             raise self.refuse(names, str(fault)) from None
-        except (TypeError, ValueError, LookupError, ArithmeticError):
+        except FAULTS:
             raise self.refuse(names, f"`{self.text}` cannot be worked out from its values") from None
 
     def count(self, names: Names, least: int = 1) -> int:
@@ -126,6 +129,10 @@ def name_of(node: ast.AST) -> str | None:
         outer = name_of(node.value)
         return outer and f"{outer}.{node.attr}"
     return None
+
+
+def is_constant(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and node.id in _CONSTANTS)
 
 
 def value_of(node: ast.expr, names: Names) -> Any:

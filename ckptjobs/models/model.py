@@ -7,13 +7,13 @@ from typing import Any
 
 from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.lazy import Lazy, Shape, zeros
 from ckptjobs.models.config import Config
 from ckptjobs.models.families import family_of
-from ckptjobs.models.family import Family, Holdings, Module, Place, Rule
+from ckptjobs.models.family import EXPERT, Family, Holdings, Module, Place, Rule
 from ckptjobs.models.formulas import Formula
 from ckptjobs.models.moves import Misfit, Move, Side
-from ckptjobs.models.scope import Scope
+from ckptjobs.models.scope import Scope, facts
 
 Args = dict[str, Any]
 Shapes = dict[str, Shape]
@@ -29,11 +29,12 @@ class Model:
         config: Config,
         *,
         megatron_names: Collection[str] = (),
+        argument_names: Collection[str] = (),
         on_disk: Mapping[str, Lazy] | None = None,
         mtp_layers: int | None = None,
         vocab_size: int | None = None,
     ) -> None:
-        """A checkpoint's `megatron_names` and an origin's tensors `on_disk` choose among the family's layouts.
+        """The names of a checkpoint's tensors and arguments, and an origin's tensors, choose among the layouts.
 
         Without `mtp_layers`, there are as many multi-token-prediction layers as `on_disk` has.
         """
@@ -41,10 +42,10 @@ class Model:
         self._on_disk = on_disk or {}
         self._mtp_layers = mtp_layers
         self._room = limits.TENSORS
-        facts: dict[str, Any] = {"megatron_names": megatron_names, "hf_names": self._on_disk}
+        known = facts(megatron_names, self._on_disk, argument_names)
         if vocab_size:
-            facts["vocab_size"] = vocab_size
-        self.scope = Scope(family, config, facts)
+            known["vocab_size"] = vocab_size
+        self.scope = Scope(family, config, known)
         self.scope["layers"]  # a config with too many is refused before any list of them is made
         for fault, condition in family.limits.items():
             if condition(self.scope):
@@ -88,6 +89,11 @@ class Model:
     def megatron_shapes(self) -> Shapes:
         """Under the canonical names. The vocabulary is not padded."""
         return {name: shape for move in self.moves for name, shape in move.megatron_shapes.items()}
+
+    @cached_property
+    def hf_shapes(self) -> Shapes:
+        """Under the names on disk. A tied output layer is not among them."""
+        return {name: shape for move in self.moves for name, shape in move.hf_shapes.items()}
 
     @cached_property
     def head_name(self) -> str:
@@ -153,16 +159,21 @@ class Model:
         choices = []
         for form in rule.forms:
             theirs = replace(
-                side(hf, form.tensors, form.groups), transposed=form.transposed, unsqueezed=form.unsqueezed
+                side(hf, form.tensors, form.groups),
+                transposed=form.transposed,
+                unsqueezed=form.unsqueezed,
+                unused=form.unused,
             )
-            choices.append(Move(ours, theirs, (*experts, *shape), axis, sizes, rule.unused, rule.minus_one))
+            choices.append(Move(ours, theirs, (*experts, *shape), axis, sizes, rule.minus_one))
         return max(choices, key=self._likeness) if len(choices) > 1 and self._on_disk else choices[0]
 
-    def _likeness(self, move: Move) -> tuple[bool, bool]:
-        """Whether the origin has this form's names, and its shapes."""
-        name, shape = next(iter(move.hf_shapes.items()))
-        stored = self._on_disk.get(name)
-        return stored is not None, stored is not None and stored.shape == shape
+    def _likeness(self, move: Move) -> tuple[int, bool]:
+        """How many of this form's tensors the origin has, if it has them all, and whether in this form's shapes."""
+        shapes = move.hf_shapes
+        names = [name.replace(EXPERT, "0") for name in move.hf.tensors]
+        if not all(name in self._on_disk for name in names):
+            return 0, False
+        return len(names), all(self._on_disk[name].shape == shapes[name] for name in names)
 
     def to_hf(self, tensors: Mapping[str, Lazy], where: str) -> tuple[Tensors, Tensors]:
         """The tensors under Hugging Face's names, and those that no rule takes. Absent ones are passed over."""
@@ -175,13 +186,13 @@ class Model:
                 made |= move.to_hf(held) if held else {}
             except Misfit as dtypes:
                 raise _of_several_dtypes(where, dtypes) from None
-        for ours, theirs in self.towers.items():
+        for ours, theirs in sorted(self.towers.items(), reverse=True):  # a longer prefix comes before its stem
             made |= _moved(left, ours, theirs)
         return made, left
 
     def to_megatron(self, tensors: Mapping[str, Lazy], where: str) -> tuple[Tensors, Tensors]:
         """The tensors under Megatron's canonical names, and those that no rule takes. Absent ones are passed over."""
-        self.require_shapes(tensors, _hf_shapes(self.moves), where)
+        self.require_shapes(tensors, self.hf_shapes, where)
         left = dict(tensors)
         made: Tensors = {}
         for move in self.moves:
@@ -190,7 +201,10 @@ class Model:
                 made |= move.to_megatron(held) if held else {}
             except Misfit as dtypes:
                 raise _of_several_dtypes(where, dtypes) from None
-        for ours, theirs in self.towers.items():
+            if not move.hf.tensors and made:
+                dtype = next(iter(made.values())).dtype
+                made |= {name: zeros(dtype, shape) for name, shape in move.megatron_shapes.items()}
+        for theirs, ours in sorted(((hf, megatron) for megatron, hf in self.towers.items()), reverse=True):
             made |= _moved(left, theirs, ours)
         return made, left
 
@@ -200,10 +214,6 @@ class Model:
             both = some(f"{name} ({list(tensors[name].shape)}, not {list(shapes[name])})" for name in wrong)
             cause = f"these tensors have other shapes than the config of {self.config.where} gives them: {both}"
             raise Refusal(where, cause, "Use the config of the model that was trained.")
-
-
-def _hf_shapes(moves: Collection[Move]) -> Shapes:
-    return {name: shape for move in moves for name, shape in move.hf_shapes.items()}
 
 
 def _taken(tensors: Tensors, names: Collection[str], where: str) -> Tensors:
@@ -233,6 +243,6 @@ def shapes_on_disk(hf_config: Mapping[str, Any], on_disk: Mapping[str, Lazy] | N
         model = Model(*family_of(hf_config, "the config"), on_disk=on_disk)
         if model.towers or (model.family.unlisted and model.family.unlisted(model.scope)):
             return None
-        return _hf_shapes(model.moves)
+        return model.hf_shapes
     except Refusal:
         return None

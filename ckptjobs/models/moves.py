@@ -27,10 +27,11 @@ class Side:
     groups: int = 1
     transposed: bool = False
     unsqueezed: bool = False
+    unused: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def by_expert(self) -> bool:
-        return EXPERT in next(iter(self.tensors))
+        return any(EXPERT in name for name in self.tensors)
 
     def groups_of(self, parts: Sequence[str]) -> int:
         return self.groups if len(parts) > 1 else 1
@@ -45,7 +46,6 @@ class Move:
     axis: int
     sizes: Mapping[str, int]
     """Each part's length along the axis."""
-    unused: Mapping[str, str] = field(default_factory=dict)
     minus_one: bool = False
 
     def _shape_of(self, parts: Sequence[str]) -> Shape:
@@ -107,8 +107,8 @@ class Move:
         parts: dict[str, Lazy] = {}
         for name, held in source.tensors.items():
             parts |= self._taken_apart(tensors[name], held, source.groups_of(held))
-        for part, filler in self.unused.items():
-            parts.setdefault(part, parts.get(filler) or zeros(dtype, self._shape_of([part])))
+        for part, filler in source.unused.items():
+            parts[part] = parts.get(filler) or zeros(dtype, self._shape_of([part]))
         return {name: self._put_together(parts, held, target.groups_of(held)) for name, held in target.tensors.items()}
 
     def _taken_apart(self, tensor: Lazy, parts: Sequence[str], groups: int) -> dict[str, Lazy]:
@@ -149,3 +149,10 @@ def shifted(tensor: Lazy, amount: int) -> Lazy:
         return tensor.crop(start, shape).values(reader).astype(np.float32) + np.float32(amount)
 
     return Computed(FLOAT32, tensor.shape, compute)
+
+
+def shifts_exactly(tensor: Lazy, amount: int) -> bool:
+    """Whether `shifted` can be undone. It reads the tensor, which is a norm and so small."""
+    with Reader() as reader:
+        values = tensor.values(reader).astype(np.float64)
+        return bool(np.array_equal(shifted(tensor, amount).values(reader).astype(np.float64) - amount, values))

@@ -12,7 +12,7 @@ from ckptjobs.models.config import Config
 from ckptjobs.models.families import model_types, shipped
 from ckptjobs.models.family import Family, Rule
 from ckptjobs.models.formulas import Formula
-from ckptjobs.models.scope import Scope
+from ckptjobs.models.scope import Scope, facts
 
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 
@@ -52,6 +52,7 @@ class Entry:
     """Some model of the family has it."""
     certain: bool
     """Every model of the family has it."""
+    separate: bool
 
 
 class Outline:
@@ -59,7 +60,7 @@ class Outline:
         """`names` are a checkpoint's canonical ones, which choose among the family's layouts."""
         self.family = family
         self._patterns = set(map(pattern_of, names))
-        self._facts = {"megatron_names": self._patterns, "hf_names": ()}
+        self._facts = facts(self._patterns)
         scope = _WithoutConfig(family, Config({}, family.name), self._facts)
         self.towers = tuple(tower.megatron for tower in family.towers if _verdict(scope, tower.when) is not False)
         self.entries: dict[str, Entry] = {}
@@ -94,7 +95,8 @@ def _entries(family: Family, model: Scope) -> Iterator[Entry]:
             prefix = pattern_of(place.megatron(scope) + module.megatron(scope))
             for rule in module.rules:
                 verdicts = (shared, _verdict(scope, *rule.conditions))
-                yield Entry(rule, prefix, possible=False not in verdicts, certain=all(verdicts) and not place.mtp)
+                separate = rule.separate is not None and _verdict(scope, rule.separate) is True
+                yield Entry(rule, prefix, False not in verdicts, all(verdicts) and not place.mtp, separate)
 
 
 def nearest(names: Collection[str]) -> list[Outline]:

@@ -1,13 +1,23 @@
 """What the names in a family's formulas stand for, given a config."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckptjobs.models.config import Config
 from ckptjobs.models.family import Family
 from ckptjobs.models.formulas import Formula
 
+CONFIG = "config."
+"""`config.head_dim` is the config's key, even if a setting or a value has that name."""
+
 _MOST_DEPTH = 30
+
+
+def facts(
+    megatron_names: Collection[str] = (), hf_names: Collection[str] = (), argument_names: Collection[str] = ()
+) -> dict[str, Any]:
+    """What `in_megatron`, `in_hf` and `in_args` look through, to choose among a family's layouts."""
+    return {"megatron_names": megatron_names, "hf_names": hf_names, "argument_names": argument_names}
 
 
 class Scope:
@@ -40,7 +50,7 @@ class Scope:
         if name in self._values:
             return self._worked_out(name, self._values[name])
         if name not in self.family.settings:
-            return self.key(name)
+            return self.key(name.removeprefix(CONFIG))
         if self._model is not self:
             return self._model[name]
         return self._worked_out(name, self.family.settings[name])

@@ -1,6 +1,6 @@
 """A family's YAML as text, lists and tables that remember their lines, and one such table laid over another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypeAlias, TypeVar
 
 import yaml
@@ -42,8 +42,6 @@ def _at(value: _Located, where: str) -> _Located:
 
 
 def parse(content: bytes, file: str) -> Table:
-    if len(content) > MOST_BYTES:
-        raise Refusal(file, f"it is larger than the limit of {MOST_BYTES} bytes", "Name a family's YAML file.")
     try:
         events = yaml.parse(content, _Loader)
         documents = [_value(event, events, file, 0) for event in events if isinstance(event, yaml.NodeEvent)]
@@ -84,8 +82,25 @@ def _value(event: yaml.Event, events: Iterator[yaml.Event], file: str, level: in
     return table
 
 
+def dump(table: Mapping[str, object]) -> str:
+    """All scalars are text to us, so none needs quotes to keep it from being a number. The first keys name it."""
+
+    class Dumper(yaml.BaseDumper):
+        pass
+
+    Dumper.add_multi_representer(str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", str(text)))
+    Dumper.add_multi_representer(
+        list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True)
+    )
+    Dumper.add_multi_representer(
+        dict, lambda dumper, entries: dumper.represent_mapping("tag:yaml.org,2002:map", entries)
+    )
+    names_first = sorted(table, key=lambda key: not isinstance(table[key], str))
+    return yaml.dump({key: table[key] for key in names_first}, Dumper=Dumper, width=120, sort_keys=False)
+
+
 def merged(base: Table, over: Table) -> Table:
-    """Tables are merged key by key. Any other value replaces the one below it."""
+    """Tables are merged key by key. Any other value replaces the one below it, and so does a rule's `hf`."""
     result = _at(Table(base), over.where)
     for key, value in over.items():
         below = result.get(key)
@@ -95,7 +110,7 @@ def merged(base: Table, over: Table) -> Table:
                     key, f"there is no {key!r:.100} to remove", "`ckptjobs families NAME` prints what there is."
                 )
             del result[key]
-        elif isinstance(below, Table) and isinstance(value, Table):
+        elif isinstance(below, Table) and isinstance(value, Table) and key != "hf":
             result[key] = merged(below, value)
         else:
             result[key] = value

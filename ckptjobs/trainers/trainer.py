@@ -4,16 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.patterns import Patterns
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.formats.dcp import Header
+from ckptjobs.models.family import Family
 from ckptjobs.trainers import olmo_settings, own_names
 from ckptjobs.trainers.adam import WEIGHTS_ALONE, Optimizer
 from ckptjobs.trainers.huggingface import matching, prefixes
+from ckptjobs.trainers.huggingface.folder import Model
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import Origin
 from ckptjobs.trainers.save import Save
@@ -43,6 +45,12 @@ class Selection:
     drop: Patterns = field(default_factory=Patterns)
     megatron_flags: Mapping[str, Any] = field(default_factory=dict)
     dequantize: bool = False
+    family: Family | None = None
+    """A user's own, in place of the one that the model's type names."""
+    glu_rows: Literal["halves", "interleaved"] | None = None
+    model_type: str | None = None
+    tokenizer: Path | None = None
+    """This and `model_type` describe a run that has no origin."""
     optimizer: bool = False
 
 
@@ -77,6 +85,10 @@ class Checkpoint:
     def describe(self) -> Description:
         model = {name: tensor for name, tensor in self.state.weights.items() if not prefixes.is_trainer_state(name)}
         return Description(self.format, model)
+
+    def derived_model(self, selection: Selection, vocab_size: int | None) -> Model | None:
+        """What stands in for the origin, if the trainer's own settings say enough."""
+        return None
 
     def find_model(self, origin: Origin, selection: Selection) -> Found:
         """The model under the origin's names."""

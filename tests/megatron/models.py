@@ -1,5 +1,6 @@
 """A tiny Hugging Face model of each family. No two sizes are equal, apart from the square mixture's."""
 
+import copy
 import json
 from dataclasses import dataclass, field
 
@@ -13,7 +14,7 @@ TOKENS = torch.tensor([[3, 97, 14, 15, 92, 65, 35, 89, 79]])
 
 _TEXT = {"hidden_size": 24, "intermediate_size": 44, "num_attention_heads": 4, "num_key_value_heads": 2}
 _TEXT |= {"head_dim": 16, "num_hidden_layers": 3, "vocab_size": 101, "pad_token_id": 0, "bos_token_id": 1}
-_TEXT |= {"eos_token_id": 2, "rms_norm_eps": 1e-6}
+_TEXT |= {"eos_token_id": 2, "rms_norm_eps": 3e-6, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
 _MOE = {"moe_intermediate_size": 14, "num_experts_per_tok": 2}
 _QWEN_MOE = {**_MOE, "num_experts": 6, "shared_expert_intermediate_size": 18}
 _ROUTED = {**_MOE, "n_routed_experts": 6, "n_shared_experts": 2, "routed_scaling_factor": 1.5, "n_group": 1}
@@ -27,12 +28,12 @@ _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 10, "num_heads": 2
 _VISION |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA3 |= {"original_max_position_embeddings": 8192, "rope_theta": 500000.0}
-_YARN = {"rope_type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 10000.0}
+_YARN = {"rope_type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 500.0}
 _YARN |= {"original_max_position_embeddings": 4096}
 
 
 def _mrope(*section, **more):
-    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(section), **more}}
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": list(section), **more}}
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ class Tiny:
     vision: bool = False
 
     def build(self):
-        text = {name: value for name, value in (_TEXT | self.sizes).items() if name != "head_dim" or value}
+        text = copy.deepcopy(
+            {name: value for name, value in (_TEXT | self.sizes).items() if name != "head_dim" or value}
+        )
         sizes = {"text_config": text, "vision_config": _VISION} if self.vision else text
         config = transformers.AutoConfig.for_model(self.kind, **{"tie_word_embeddings": False, **sizes})
         auto = transformers.AutoModelForImageTextToText if self.vision else transformers.AutoModelForCausalLM
@@ -91,7 +94,7 @@ MODELS = {
     "llama": Tiny("llama", {"rope_parameters": _LLAMA3, "max_position_embeddings": 65536}),
     "llama with biases": Tiny("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
     "mistral": Tiny("mistral", {"sliding_window": 5}),
-    "gpt2": Tiny("gpt2", {"n_inner": 44, "n_positions": 33, "tie_word_embeddings": True}),
+    "gpt2": Tiny("gpt2", {"n_inner": 44, "n_positions": 33, "layer_norm_epsilon": 3e-6, "tie_word_embeddings": True}),
     "qwen2": Tiny("qwen2", {"tie_word_embeddings": True}),
     "qwen3": Tiny("qwen3"),
     "mimo": Tiny("qwen2", called="mimo", mtp="mimo"),

@@ -26,14 +26,10 @@ def _without_cuda(make):
     return wrapped
 
 
-@functools.cache
-def patch():
+def _patch_torch():
     os.environ.update(TORCHDYNAMO_DISABLE="1", NO_VCS_VERSION="1")
     warnings.simplefilter("ignore")
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-    from megatron.core.transformer import multi_latent_attention
-    from megatron.core.transformer.moe import moe_utils
 
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = torch.cuda.set_device = torch.Tensor.record_stream = _nothing
@@ -44,9 +40,47 @@ def patch():
     torch.Tensor.cuda = lambda self, *args, **kwargs: self
     for name in ("tensor", "zeros", "ones", "empty", "arange"):
         setattr(torch, name, _without_cuda(getattr(torch, name)))
+    multiprocessing.set_start_method("fork", force=True)
+
+
+@functools.cache
+def patch():
+    """For megatron-core 0.16."""
+    _patch_torch()
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+    from megatron.core.transformer import multi_latent_attention
+    from megatron.core.transformer.moe import moe_utils
+
     moe_utils.te_general_gemm = None
     multi_latent_attention.HAVE_TE = False
-    multiprocessing.set_start_method("fork", force=True)
     manager = multiprocessing.Manager()
     filesystem_async._results_queue = manager.Queue()  # its own would spawn a process, which is slow
     return manager
+
+
+def patch_newest():
+    """For megatron-core 0.21."""
+    _patch_torch()
+    from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+
+    RotaryEmbedding._get_cached_emb = lambda self, length, offset, *rest: self._get_emb_and_scale(length, offset)
+    warnings.warn = _nothing  # it passes a keyword of Python 3.12
+
+
+def rank_file(folder):
+    """This rank's file in the legacy format."""
+    from megatron.core import parallel_state as ranks
+
+    name = f"mp_rank_{ranks.get_tensor_model_parallel_rank():02d}"
+    if ranks.get_pipeline_model_parallel_world_size() > 1:
+        name += f"_{ranks.get_pipeline_model_parallel_rank():03d}"
+    if ranks.get_expert_model_parallel_world_size() > 1:
+        name += f"_{ranks.get_expert_model_parallel_rank():03d}"
+    return folder / name / "model_optim_rng.pt"
+
+
+def sharded(model):
+    from megatron.core import parallel_state
+
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return {"model": model.sharded_state_dict(metadata={"dp_cp_group": group})}

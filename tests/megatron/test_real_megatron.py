@@ -4,6 +4,8 @@ Megatron loads what we write and gives transformers' logits, which proves that i
 model itself, and what we make of its files must be transformers' bits.
 """
 
+import json
+import shutil
 from dataclasses import dataclass
 
 import pytest
@@ -14,7 +16,9 @@ from huggingface_hub import snapshot_download
 from ckptjobs.models.families import model_types
 from tests.helpers import assert_same_tensors, hf_weights, ok, on_ranks
 from tests.megatron import trainer
+from tests.megatron.bridge.models import BRIDGED
 from tests.megatron.models import MODELS, TOKENS
+from tests.megatron.origins import assert_same_model_without_origin, is_text
 
 FORMATS = ["torch_dist", "legacy"]
 pytestmark = pytest.mark.xdist_group("megatron")
@@ -60,8 +64,9 @@ def outcome(tmp_path_factory):
     return Outcome(root, expected, on_ranks(4, trainer.work, dict(by_degrees))[-1])
 
 
-def test_every_family_is_here():
-    assert {tiny.called or tiny.kind for tiny in MODELS.values()} == set(model_types())
+def test_every_family_is_here_or_judged_by_bridge():
+    by_logits = {tiny.called or tiny.kind for tiny in MODELS.values()}
+    assert by_logits | {model.kind for model in BRIDGED.values()} == set(model_types())
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -81,6 +86,23 @@ def test_what_megatron_saves_becomes_transformers_bits(outcome, name, kind, tmp_
     result = ok("megatron-to-hf", load=home / "saved" / kind, hf_checkpoint=home / "hf", output_dir=tmp_path / "out")
     assert_same_tensors(hf_weights(tmp_path / "out"), hf_weights(home / "hf"))
     assert "disagrees" not in result.err
+
+
+_TEXT_MODELS = [name for name, tiny in MODELS.items() if is_text(tiny.kind) and tiny.kind not in BRIDGED]
+"""Those that Bridge judges too are here in slime's layout, whose arguments leave sizes to the origin."""
+
+
+@pytest.mark.parametrize("name", _TEXT_MODELS)
+def test_without_an_origin_the_export_has_the_same_logits(outcome, name, tmp_path):
+    home = outcome.root / name
+    origin = shutil.copytree(home / "hf", tmp_path / "origin")
+    config = json.loads((origin / "config.json").read_text())
+    (origin / "config.json").write_text(json.dumps(config | {"model_type": MODELS[name].kind}))
+    drop = "mtp.*" if MODELS[name].called else None  # transformers' class has no name for that layer
+
+    assert_same_model_without_origin(home / "saved" / "torch_dist", origin, tmp_path / "found", drop=drop)
+    flags = {"model_type": MODELS[name].kind, "drop": drop}
+    assert_same_model_without_origin(home / "saved" / "legacy", origin, tmp_path / "named", **flags)
 
 
 def test_a_real_model_at_tp_3_gives_its_logits_in_megatron_and_comes_back_unchanged(tmp_path):

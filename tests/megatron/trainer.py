@@ -101,33 +101,15 @@ def _build(flags, tiny):
     return model, whole.eval()
 
 
-def _rank_file(folder):
-    from megatron.core import parallel_state as ranks
-
-    name = f"mp_rank_{ranks.get_tensor_model_parallel_rank():02d}"
-    if ranks.get_pipeline_model_parallel_world_size() > 1:
-        name += f"_{ranks.get_pipeline_model_parallel_rank():03d}"
-    if ranks.get_expert_model_parallel_world_size() > 1:
-        name += f"_{ranks.get_expert_model_parallel_rank():03d}"
-    return folder / name / "model_optim_rng.pt"
-
-
-def _sharded(model):
-    from megatron.core import parallel_state
-
-    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    return {"model": model.sharded_state_dict(metadata={"dp_cp_group": group})}
-
-
 def _load(model, flags):
     from megatron.core import dist_checkpointing
 
     tracked = (Path(flags["load"]) / TRACKER).read_text()
     folder = Path(flags["load"]) / (tracked if tracked == "release" else f"iter_{int(tracked):07d}")
     if flags["ckpt_format"] == "torch_dist":
-        state = dist_checkpointing.load(_sharded(model), str(folder))
+        state = dist_checkpointing.load(on_cpu.sharded(model), str(folder))
     else:
-        state = torch.load(_rank_file(folder), weights_only=True)
+        state = torch.load(on_cpu.rank_file(folder), weights_only=True)
     for name in ("num_layers", "hidden_size", "num_attention_heads", "tensor_model_parallel_size"):
         assert getattr(state["args"], name) == flags[name], name
     model.load_state_dict(state["model"], strict=True)
@@ -158,9 +140,9 @@ def _save(model, flags, run):
     folder = run / "torch_dist" / "iter_0000007"
     folder.mkdir(parents=True, exist_ok=True)
     dist.barrier()
-    dist_checkpointing.save(common | _sharded(model), str(folder))
+    dist_checkpointing.save(common | on_cpu.sharded(model), str(folder))
     if parallel_state.get_expert_data_parallel_rank() == 0:
-        path = _rank_file(run / "legacy" / "iter_0000007")
+        path = on_cpu.rank_file(run / "legacy" / "iter_0000007")
         path.parent.mkdir(parents=True)
         torch.save({**common, "model": model.state_dict_for_save_checkpoint()}, path)
     if dist.get_rank() == 0:

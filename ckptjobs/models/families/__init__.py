@@ -7,14 +7,20 @@ from typing import Any
 
 from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal
+from ckptjobs.core.sources import SourceFile
 from ckptjobs.models import yaml_text
 from ckptjobs.models.config import Config
 from ckptjobs.models.family import Family
 from ckptjobs.models.family_file import family_from, listed
 from ckptjobs.models.yaml_text import Table
 
+START_A_FAMILY = (
+    "To describe a family of your own, `ckptjobs families` lists ours, `ckptjobs families NAME` prints one to start "
+    "from, and --family takes the file."
+)
+
 _FOLDER = Path(__file__).parent
-_IDENTITY = ("extends", "name", "model_type", "architecture", "rank")
+_IDENTITY = ("extends", "name", "model_type", "architecture", "rank", "built_by", "caveat")
 """What a family does not take over from one that it extends."""
 
 
@@ -56,10 +62,26 @@ def shipped(model_type: str) -> Family:
     return _extended(_file(model_type))
 
 
-def family_of(config: Mapping[str, Any], where: str) -> tuple[Family, Config]:
-    kind = config.get("model_type")
+def from_file(path: Path) -> Family:
+    """A user's own family."""
+    if not storage.is_file(path):
+        raise Refusal(path, "there is no such file", "`ckptjobs families NAME` prints a family to start from.")
+    return _extended(yaml_text.parse(SourceFile(path).whole(yaml_text.MOST_BYTES), str(path)))
+
+
+def as_yaml(family: Family) -> str:
+    """All of it in one text, which `from_file` takes."""
+    return yaml_text.dump({key: value for key, value in family.data.items() if key != "extends"})
+
+
+def named(kind: object, where: str) -> Family:
     if not isinstance(kind, str) or kind not in model_types():
-        fix = f"The known families are {', '.join(model_types())}."
-        raise Refusal(where, f"its model_type is {kind!s:.80}, for which we know no Megatron layout", fix)
-    family = shipped(kind)
+        fix = f"The known families are {', '.join(model_types())}. {START_A_FAMILY}"
+        raise Refusal(where, f"the model_type is {kind!s:.80}, for which we know no Megatron layout", fix)
+    return shipped(kind)
+
+
+def family_of(config: Mapping[str, Any], where: str, own: Family | None = None) -> tuple[Family, Config]:
+    """A user's `own` family holds whatever the config's `model_type`."""
+    family = own or named(config.get("model_type"), where)
     return family, Config(config, where, family.sections)

@@ -12,6 +12,19 @@ modules:
     rules:
       in_proj_qkvz.weight: {shape: [2 * key_rows + 2 * value_rows, hidden_size]}
       in_proj_ba.weight: {shape: [2 * value_heads, hidden_size]}
+  delta_net:
+    rules:
+      "in_proj.weight.{query,key,value,z,beta,alpha}":
+        hf: {in_proj_qkvz.weight: [q, k, v, z], in_proj_ba.weight: [b, a]}
+        hf_groups: key_heads
   mtp:
     rules:
-      eh_proj.weight: {hf: {fc.weight: [hidden, embedding]}}
+      eh_proj.weight: {when: own_delta_net}
+  slime_mtp:  # slime swaps the halves
+    in: mtp
+    when: not own_delta_net
+    rules:
+      eh_proj.weight:
+        hf: {fc.weight: [hidden, embedding]}
+        shape: [hidden_size, {embedding: hidden_size, hidden: hidden_size}]
+        cut: rows

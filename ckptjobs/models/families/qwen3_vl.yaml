@@ -1,13 +1,10 @@
 name: Qwen3-VL
 model_type: qwen3_vl
-extends: qwen3
+extends: [qwen3, parts/qwen3_vision]
 defaults:
   rope_parameters.rope_theta: 500000
-values:
-  root: "'model.language_model.'"
 beyond_flags:
   vision tower and multimodal positions: true
-wrapper: language_model.
 towers:
-  vision_model.: {hf: model.visual.}
-  model.visual.: {}
+  vision_model.: {hf: model.visual., when: not own_tower}
+  model.visual.: {when: not own_tower}

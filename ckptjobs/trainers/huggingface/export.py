@@ -45,10 +45,22 @@ class Export:
 
 
 def origin_for(
-    checkpoint: Checkpoint, name: str | None, trust_remote_code: bool = False, vocab_size: int | None = None
+    checkpoint: Checkpoint,
+    name: str | None,
+    trust_remote_code: bool = False,
+    vocab_size: int | None = None,
+    selection: Selection | None = None,
 ) -> Origin:
     """The origin that the user named, or else the model that the trainer described beside its weights."""
-    model = open_model(name) if name else run_settings.saved_model(checkpoint.surroundings)
+    selection = selection or Selection()
+    is_described = bool(selection.model_type or selection.tokenizer)
+    if name and is_described:
+        cause = "--model-type and --tokenizer are for a run that has no origin, and this is one"
+        raise Refusal(name, cause, "Leave out the origin, or those options.")
+    model = open_model(name) if name else None
+    if model is None and not is_described:
+        model = run_settings.saved_model(checkpoint.surroundings)
+    model = model or checkpoint.derived_model(selection, vocab_size)
     if model is None:
         cause = "it has no config.json of a Hugging Face model, and no origin was named"
         raise Refusal(checkpoint.save.folder, cause, "Pass --origin-hf-dir: the model that training began from.")
@@ -59,6 +71,7 @@ def export(checkpoint: Checkpoint, origin: Origin, selection: Selection, changes
     where = checkpoint.save.folder
     found = _without_dropped(checkpoint.find_model(origin, selection), selection.drop, where)
     details: dict[str, object] = {} if found.prefix is None else {"prefix": found.prefix}
+    details |= found.details
     adapter = adapters.find(found, origin, changes.lora, checkpoint.surroundings)
     if adapter and changes.lora.mode == "adapter":
         weights, settings = adapter.alone()

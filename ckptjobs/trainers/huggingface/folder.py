@@ -87,6 +87,9 @@ class Model:
             raise Refusal(self.name, f"it holds no weights, and {why}", "Name a folder with the model's weights.")
         return self.tensors
 
+    def config_file(self) -> File:
+        return File(CONFIG, [whole_file(self.folder / CONFIG)])
+
     def side_files(self) -> list[File]:
         """All but the config, weights in any format, version control and nested checkpoints."""
         names = sorted(_side_names(self.folder, "", {storage.real(self.folder)}), key=natural)

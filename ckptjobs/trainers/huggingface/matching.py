@@ -1,8 +1,8 @@
 """The model in a state that has transformers' own names, under whatever prefix and wrappers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptjobs.core.errors import Refusal
@@ -31,6 +31,8 @@ class Found:
     """What was left out already, under the checkpoint's names."""
     differences: Sequence[str] = ()
     """Where the trainer's own saved settings disagree with the origin's config."""
+    details: Mapping[str, object] = field(default_factory=dict)
+    """For the receipt."""
 
     @classmethod
     def under(cls, match: prefixes.Match, state: State, where: Path) -> "Found":

@@ -7,7 +7,7 @@ from ckptjobs.core.dtypes import FLOAT32, DType
 from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.values import cast
-from ckptjobs.models import fp8
+from ckptjobs.models import fp8, mxfp4
 from ckptjobs.trainers.huggingface.config import held_dtypes, stated_dtype
 from ckptjobs.trainers.huggingface.folder import Model
 from ckptjobs.trainers.huggingface.origin import Origin, module_of
@@ -63,9 +63,13 @@ def with_dtype(tensors: Tensors, origin: Origin, choice: str | None) -> Tensors:
 def dequantized(tensors: Tensors, model: Model, dtype: DType = dtypes.BFLOAT16) -> Tensors:
     """Tensors of this model, without its quantisation."""
     settings = model.config.get("quantization_config")
+    if isinstance(settings, dict) and settings.get("quant_method") == "mxfp4":
+        return mxfp4.dequantized(tensors, model.name, dtype)
     if settings and fp8.block_of(model.config, model.name) is None:
         method = settings.get("quant_method") if isinstance(settings, dict) else settings
-        raise Refusal(model.name, f"it is quantised by {method!s:.50}, and only block FP8 can be undone", _UNQUANTISED)
+        raise Refusal(
+            model.name, f"it is quantised by {method!s:.50}, and only block FP8 and MXFP4 can be undone", _UNQUANTISED
+        )
     return fp8.dequantized(tensors, model.config, model.name, dtype)
 
 
@@ -106,7 +110,7 @@ def from_origin(names: Collection[str], origin: Origin, dtype: DType | None) -> 
     ]
     is_carried = dtype is None and not origin.packed.isdisjoint(names)
     if quantized and not is_carried:
-        cause = f"it holds these tensors quantised, and only block FP8 can be undone: {some(quantized)}"
+        cause = f"it holds these tensors quantised, and only block FP8 and MXFP4 can be undone: {some(quantized)}"
         raise Refusal(origin.name, cause, "Name the unquantised model as the origin.")
     if absent := [name for name in names if name not in stored]:
         raise Refusal(origin.name, f"it cannot fill {some(absent)}, which it lacks too", "Leave them out with --drop.")

@@ -94,17 +94,27 @@ def _config_differences(saved: Model, origin: Origin) -> list[str]:
     return [f"{key} is {run.get(key)!s:.80} in the run and {theirs.get(key)!s:.80} there" for key in differing]
 
 
+def tokenizer_names(folder: Path) -> list[str]:
+    return list(filter(_TOKENIZER_FILE.fullmatch, storage.names(folder)))
+
+
+def has_vocabulary(names: Sequence[str]) -> bool:
+    return any(map(_VOCABULARY_FILE.fullmatch, names))
+
+
+def saved_tokenizer(surroundings: Sequence[Path]) -> Path | None:
+    return next((folder for folder, names in _folders(surroundings) if has_vocabulary(names)), None)
+
+
 def _tokenizer_files(folder: Path) -> dict[str, bytes]:
-    names = filter(_TOKENIZER_FILE.fullmatch, storage.names(folder))
-    return {name: SourceFile(folder / name).whole(limits.JSON_BYTES) for name in names}
+    return {name: SourceFile(folder / name).whole(limits.JSON_BYTES) for name in tokenizer_names(folder)}
 
 
 def _tokenizer_differences(surroundings: Sequence[Path], origin: Origin) -> list[str]:
-    holders = (folder for folder, names in _folders(surroundings) if any(map(_VOCABULARY_FILE.fullmatch, names)))
-    saved = next(holders, None)
+    saved = saved_tokenizer(surroundings)
     if saved is None or saved == origin.folder:
         return []
-    if not any(map(_VOCABULARY_FILE.fullmatch, storage.names(origin.folder))):
+    if not has_vocabulary(storage.names(origin.folder)):
         log.warning("%s has no tokenizer, so the output has none. The run's is in %s", origin.name, saved)
         return []
     if _tokenizer_files(saved) == _tokenizer_files(origin.folder):

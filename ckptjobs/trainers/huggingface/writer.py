@@ -3,9 +3,8 @@
 import os
 
 from ckptjobs.core.errors import Difference, log, natural
-from ckptjobs.core.plan import File, Plan, alone, json_file
+from ckptjobs.core.plan import Plan, alone, json_file
 from ckptjobs.core.reader import Reader
-from ckptjobs.core.stored import whole_file
 from ckptjobs.core.values import gap
 from ckptjobs.formats import safetensors_file
 from ckptjobs.models import fp8
@@ -23,10 +22,8 @@ def plan(model: Export, max_shard_size: int) -> Plan:
         loading.require_own_config(weights, origin, model.dropped)
     elif not origin.model.is_saved_by_trainer:
         details = {"origin": origin.model.address} | details
-    if model.config == origin.config:
-        config = File(folder.CONFIG, [whole_file(origin.folder / folder.CONFIG)])
-    else:
-        config = json_file(folder.CONFIG, model.config)
+    unchanged = model.config == origin.config
+    config = origin.model.config_file() if unchanged else json_file(folder.CONFIG, model.config)
     files = [*folder.weight_shards(weights, max_shard_size), config, *origin.model.side_files()]
     return Plan(model.source, alone(files), folder.FILES, [origin.folder], details)
 

@@ -14,7 +14,8 @@ from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import pickles
 from ckptjobs.models.family import Family
-from ckptjobs.models.model import Model
+from ckptjobs.trainers.megatron import run_config
+from ckptjobs.trainers.megatron.arguments import INTERLEAVE_SIZES
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, OUTPUT, Spelling
 
 Format = Literal["torch_dist", "legacy"]
@@ -107,15 +108,23 @@ class MegatronFiles(ABC):
         """The names that the trainer which saved this would look for."""
 
     @abstractmethod
-    def _weights(self, skip: Skip, model: Model | None) -> dict[str, Lazy]: ...
+    def _weights(self, skip: Skip, family: Family | None, args: Mapping[str, Any]) -> dict[str, Lazy]: ...
 
-    def weights(self, skip: Skip = lambda name: False, model: Model | None = None) -> dict[str, Lazy]:
-        """Whole tensors under the canonical names, with a padded vocabulary and no tied output layer.
+    def weights(self, family: Family | None = None) -> dict[str, Lazy]:
+        """Whole tensors under the canonical names, with a padded vocabulary and no tied output layer."""
+        for name in INTERLEAVE_SIZES:
+            if self.args.get(name) and run_config.BUILT_BY not in self.args:
+                cause = f"it was saved with {name}, so the gate and up rows of its experts may be interleaved in blocks"
+                raise Refusal(self.folder, cause, "Convert it to Hugging Face first, which undoes that.")
+        return self.weights_as_saved(lambda name: False, family, self.args)
 
-        `model` says how ranks' tensors join. Without it, the families that we ship are asked.
+    def weights_as_saved(self, skip: Skip, family: Family | None, args: Mapping[str, Any]) -> dict[str, Lazy]:
+        """`weights`, but for the order of gate and up rows.
+
+        `family` and `args` say how tensors are cut and stacked. Without a family, those that we ship are asked.
         """
         self._require_known_order()
-        tensors = self._weights(skip, model)
+        tensors = self._weights(skip, family, args)
         tied = self.args.get("untie_embeddings_and_output_weights") is False
         if tied and tensors.keys() >= {EMBEDDING, OUTPUT} and same_bits(tensors[EMBEDDING], tensors[OUTPUT]):
             del tensors[OUTPUT]
@@ -126,7 +135,3 @@ class MegatronFiles(ABC):
         if type(version) not in (int, float) or not version >= 2:
             fix = "Load it in a Megatron that reorders them, and save it again."
             raise Refusal(self.folder, "its checkpoint_version is below 2.0, so its QKV rows are in an old order", fix)
-        for name in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
-            if self.args.get(name):
-                cause = f"it was saved with {name}, so the gate and up rows of its experts are interleaved in blocks"
-                raise Refusal(self.folder, cause, "Only gate rows followed by up rows convert. Save it in that order.")

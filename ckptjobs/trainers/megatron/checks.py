@@ -1,53 +1,47 @@
 """What shapes cannot show: holding the arguments that a model was trained with against its config's."""
 
 from collections.abc import Mapping
-from math import isclose
 from typing import Any
 
 from ckptjobs.core.errors import Refusal
+from ckptjobs.models.functions import equal
 from ckptjobs.models.model import Args
 from ckptjobs.trainers.megatron.arguments import MEANINGS, as_meant
 
 _ROTARY = ("rope", "yarn", "mrope")
 
 
-def _comparable(expected: Args, given: Args) -> Args:
-    """Leave out what Megatron ignores in such a model, or what the tensors themselves decide."""
-    wanted = {name: expected.get(name, meaning.neutral) for name, meaning in MEANINGS.items()}
+def comparable(expected: Args) -> Args:
+    """What each argument should be. Left out is what Megatron ignores in such a model."""
+    wanted = {name: meaning.neutral for name, meaning in MEANINGS.items()} | expected
+    marks = expected.get("moe_layer_freq")
     ignored = {
         "kv_channels": expected.get("multi_latent_attention"),
-        "ffn_hidden_size": all(expected.get("moe_layer_freq", [0])),
-        "attention_output_gate": expected.get("attention_output_gate"),
-        "moe_router_pre_softmax": expected.get("moe_router_score_function") == "sigmoid",
-        "swiglu": given.get("quick_geglu"),
-        "position_embedding_type": all(args.get("position_embedding_type") in _ROTARY for args in (expected, given)),
+        "ffn_hidden_size": isinstance(marks, list) and all(marks),
+        "moe_router_pre_softmax": expected.get("moe_router_score_function") != "softmax",
     }
     return {name: value for name, value in wanted.items() if value is not None and not ignored.get(name)}
 
 
-def equal(one: object, other: object) -> bool:
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(map(equal, one, other))
-    if not (isinstance(one, int | float) and isinstance(other, int | float)):
-        return isinstance(one, str) and one == other
-    if isinstance(one, float) or isinstance(other, float):
-        return abs(one) < 1e300 and isclose(one, other, rel_tol=1e-6)
-    return one == other
-
-
 def shown(value: object) -> str:
-    plain = isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 1e300)
-    return f"{value!s:.50}" if plain else f"a {type(value).__name__}"
+    items = value if isinstance(value, list | tuple) else [value]
+    if all(isinstance(item, str | float) or (isinstance(item, int) and abs(item) < 1e300) for item in items):
+        return f"{value!s:.50}"
+    return f"a {type(value).__name__}"
 
 
 def check(given: Mapping[str, Any], expected: Args, where: str, origin: str) -> list[str]:
     """Refuse what gives the weights another meaning, and list what only the config would have to follow."""
-    args = as_meant(given)
+    args, wanted = as_meant(given), comparable(as_meant(expected))
+    if wanted.get("attention_output_gate"):
+        del wanted["attention_output_gate"]  # an older slime had such gates without the argument, and shapes tell
+    if all(side.get("position_embedding_type") in _ROTARY for side in (args, wanted)):
+        del wanted["position_embedding_type"]
     faults, differences = [], []
-    for name, wanted in _comparable(expected, args).items():
-        if name not in args or equal(args[name], wanted):
+    for name, meaning in MEANINGS.items():
+        if name not in args or name not in wanted or equal(args[name], wanted[name]):
             continue
-        meaning, values = MEANINGS[name], f"{name} is {shown(args[name])} here and {wanted} there"
+        values = f"{name} is {shown(args[name])} here and {shown(wanted[name])} there"
         if meaning.adjustable:
             differences.append(values)
         else:

@@ -44,6 +44,10 @@ class Cuts:
         """For a checkpoint with these canonical names. Without its family, all of ours are asked, the nearest first."""
         self._outlines = [Outline(family, names)] if family else nearest(names)
 
+    @property
+    def family(self) -> Family:
+        return self._outlines[0].family
+
     def in_tower(self, name: str) -> bool:
         """Whether the tensor belongs to a module of transformers that the trainer runs as it is."""
         return name.startswith(self._outlines[0].towers)
@@ -70,6 +74,11 @@ class Cuts:
             case "gated_rows":
                 return _first_linear_of_mlp(name, tensors)
         return WHOLE
+
+    def is_separate(self, name: str) -> bool:
+        """Whether a norm keeps its own name in every kind of layer."""
+        found = self._entry(name)
+        return found is not None and found[1].separate
 
     def fused(self, name: str) -> tuple[str, list[str]] | None:
         """For a part such as `mixer.in_proj.weight.z`, the tensor in which a rank keeps it, and all its parts."""

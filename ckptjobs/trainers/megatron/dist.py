@@ -1,23 +1,23 @@
 """Reading the formats that are DCP underneath: torch_dist, and fsdp_dtensor with its kin torch_dcp."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ckptjobs.core import limits, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.sources import RESTORE, SourceFile, read_json
+from ckptjobs.core.sources import RESTORE, read_json
 from ckptjobs.formats import dcp, torch_file
-from ckptjobs.models.model import MOST_LAYERS, Model
-from ckptjobs.trainers.megatron import names
+from ckptjobs.models.family import Family
+from ckptjobs.models.model import MOST_LAYERS
+from ckptjobs.trainers.megatron import names, run_config, window_stacks
 from ckptjobs.trainers.megatron.checkpoint import MegatronFiles, Skip, args_in, degrees_in
 
 BACKENDS = "metadata.json"
 COMMON = "common.pt"
 _COMMON_OBJECT = "common_state/shard_0_1"
-_BRIDGE_CONFIG = "run_config.yaml"
 
 _OPTIMIZER = re.compile(r"(chained_[0-9]+\.)*optimizer[./]")
 _TRAINER = re.compile(r"(rng_state|rerun_state_machine|common_state|opt_param_scheduler)")
@@ -36,7 +36,7 @@ class Distributed(MegatronFiles):
         self.stored = dcp.Contents(folder)
         self._keys = self._model_keys()
         self.common = self._common(promised="common_backend" in backends)
-        self.args = args_in(self.common) or _bridge_args(folder / _BRIDGE_CONFIG)
+        self.args = args_in(self.common) or run_config.args_beside(folder)
         self.degrees = degrees_in(self.args, folder)
 
     def _model_keys(self) -> dict[str, str]:
@@ -82,15 +82,15 @@ class Distributed(MegatronFiles):
         grouped = transformer_engine and self.args.get("moe_grouped_gemm") is not False
         return names.Spelling(transformer_engine, grouped, numbered, names.prefix_of(self._keys))
 
-    def _weights(self, skip: Skip, model: Model | None) -> dict[str, Lazy]:
+    def _weights(self, skip: Skip, family: Family | None, args: Mapping[str, Any]) -> dict[str, Lazy]:
         if self.format != "torch_dist":
             self._require_plain_modules()
-        tensors = self.canonical(self.stored)
+        tensors = self.canonical(self.stored, args)
         return {name: tensor for name, tensor in tensors.items() if not skip(name)}
 
-    def canonical(self, by_key: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    def canonical(self, by_key: Mapping[str, Lazy], args: Mapping[str, Any] | None = None) -> dict[str, Lazy]:
         """Whichever of the model's keys `by_key` has, under the canonical names."""
-        return names.canonical(self._layer_by_layer(by_key), self.folder)
+        return names.canonical(self._layer_by_layer(by_key, args or self.args), self.folder)
 
     def _require_plain_modules(self) -> None:
         """These formats save each module's own names and rows, which not every kind of parallelism leaves whole."""
@@ -100,7 +100,7 @@ class Distributed(MegatronFiles):
         if self.degrees and self.degrees.tp > 1 and not any(key.endswith("_w") for key in self._keys):
             raise Refusal(self.folder, "linear_fc1 was saved in one piece, with its TP ranks' rows mixed", fix)
 
-    def _layer_by_layer(self, by_key: Mapping[str, Lazy]) -> Iterator[tuple[str, Lazy]]:
+    def _layer_by_layer(self, by_key: Mapping[str, Lazy], args: Mapping[str, Any]) -> Iterator[tuple[str, Lazy]]:
         room = limits.TENSORS
         for key, name in self._keys.items():
             if names.EXTRA_STATE in key or key not in by_key:
@@ -108,33 +108,19 @@ class Distributed(MegatronFiles):
             name, tensor = names.unwrapped(name), by_key[key]
             around = names.unnumbered(name)
             if not around:
-                yield name, tensor
+                yield window_stacks.plain(name), tensor
                 continue
             if not tensor.ndim or tensor.shape[0] > min(MOST_LAYERS, room):
                 raise Refusal(self.folder, f"{key} is {tensor}, not a stack of up to {MOST_LAYERS} layers", RESTORE)
             room -= tensor.shape[0]
-            for layer in range(tensor.shape[0]):
-                yield f"{around[0]}{layer}.{around[1]}", tensor.select(layer)
+            for index, layer in enumerate(self._layers_under(key, tensor.shape[0], args)):
+                yield f"{around[0]}{layer}.{window_stacks.plain(around[1])}", tensor.select(index)
 
-
-def _bridge_args(path: Path) -> dict[str, Any]:
-    """Megatron-Bridge saves no `args`, but may write its model's settings beside the weights."""
-    if not storage.exists(path):
-        return {}
-    import yaml
-
-    file = SourceFile(path)
-    try:
-        config = yaml.safe_load(file.whole(1 << 20))
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise file.damaged(f"this is not plain YAML ({type(error).__name__})") from None
-    model = config.get("model") if isinstance(config, dict) else None
-    found = model.items() if isinstance(model, dict) else ()
-    args = {name: value for name, value in found if type(name) is str and isinstance(value, int | float | str)}
-    if "share_embeddings_and_output_weights" in args:
-        args["untie_embeddings_and_output_weights"] = not args["share_embeddings_and_output_weights"]
-    if "num_query_groups" in args:
-        args["group_query_attention"] = True
-    if "num_moe_experts" in args:
-        args["num_experts"] = args["num_moe_experts"]
-    return args
+    def _layers_under(self, key: str, count: int, args: Mapping[str, Any]) -> Sequence[int]:
+        if window_stacks.plain(key) == key:
+            return range(count)
+        layers = window_stacks.layers_under(key, window_stacks.window_layers(args, self.folder))
+        if len(layers) != count:
+            cause = f"{key} stacks {count} layers, but the model has {len(layers)} of that kind"
+            raise Refusal(self.folder, cause, "Use the config of the model that was trained.")
+        return layers

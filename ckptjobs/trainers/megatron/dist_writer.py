@@ -1,6 +1,6 @@
 """Laying out torch_dist, which Megatron loads at any degrees."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from ckptjobs.core.lazy import Lazy, Shape, replaced, stack
 from ckptjobs.core.plan import File, json_file
 from ckptjobs.formats import dcp_writer, torch_file
-from ckptjobs.trainers.megatron import dist, names
+from ckptjobs.trainers.megatron import dist, names, window_stacks
 from ckptjobs.trainers.megatron.checkpoint import Target
 from ckptjobs.trainers.megatron.cuts import WHOLE, Cuts, row_axis
 from ckptjobs.trainers.megatron.names import EXPERTS, EXTRA_STATE, STACK
@@ -35,14 +35,20 @@ class Keys:
     cuts: Cuts
     stacked: Mapping[str, int]
     """The stacks, such as `decoder.layers.`, whose layers share each key -> how many layers they have."""
+    windows: Sequence[int] = ()
+    """Where attention is stacked by its kind, a 1 for each layer that has a window."""
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Lazy], target: Target, cuts: Cuts, numbered: bool) -> "Keys":
+    def of(
+        cls, tensors: Mapping[str, Lazy], target: Target, cuts: Cuts, numbered: bool, windows: Sequence[int] = ()
+    ) -> "Keys":
         """With `numbered`, the language model's layers get their own keys even if they are all alike."""
+        if windows:
+            tensors = {name: tensor for name, tensor in tensors.items() if window_stacks.ATTENTION not in name}
         stacked = {stack: len(layers) for stack, layers in _layers(tensors, cuts).items() if _alike(layers)}
         if numbered:
             stacked.pop(names.DECODER, None)
-        return cls(target, cuts, stacked)
+        return cls(target, cuts, stacked, windows)
 
     def place(self, name: str) -> tuple[str, tuple[int, int] | None]:
         """The key, and where it has a layer axis, the index there and its size."""
@@ -50,6 +56,10 @@ class Keys:
         position = None
         if layer and layer[1] in self.stacked:
             name, position = layer[1] + layer[3], (int(layer[2]), self.stacked[layer[1]])
+        if layer and self.windows and layer[3].startswith(window_stacks.ATTENTION):
+            name = window_stacks.keyed(name, self.windows[int(layer[2])])
+            alike = window_stacks.layers_under(name, self.windows)
+            position = position and (alike.index(int(layer[2])), len(alike))
         return self.target.spelling.prefixed(name.replace(EXPERTS, f"{EXPERTS}experts.")), position
 
     def keyed(self, tensors: Mapping[str, Lazy]) -> dict[str, Keyed]:
@@ -58,13 +68,16 @@ class Keys:
         stacks: dict[str, dict[int, Keyed]] = {}
         for name, tensor in tensors.items():
             chunks = list(self._chunks(name, tensors))
-            for alias in names.dist_names(name, tensors):
+            for alias in self._aliases(name, tensors):
                 key, position = self.place(alias)
                 if position is None:
                     result[key] = Keyed(tensor, chunks)
                 else:
                     stacks.setdefault(key, {})[position[0]] = Keyed(tensor, chunks)
         return result | {key: _stacked(layers) for key, layers in stacks.items()}
+
+    def _aliases(self, name: str, tensors: Mapping[str, Lazy]) -> list[str]:
+        return [name] if self.cuts.is_separate(name) else names.dist_names(name, tensors)
 
     def _chunks(self, name: str, tensors: Mapping[str, Lazy]) -> Iterator[Chunk]:
         """A loading rank reads whole chunks, so cut at each expert and each rank's rows. Cutting columns would cost us
@@ -82,7 +95,7 @@ class Keys:
 
     def extra_states(self, tensors: Mapping[str, Lazy]) -> Iterator[str]:
         """The keys of the objects that Megatron asks for beside the weights, as `NAME._extra_state/shard_0_1`."""
-        spelt = {alias: tensor for name, tensor in tensors.items() for alias in names.dist_names(name, tensors)}
+        spelt = {alias: tensor for name, tensor in tensors.items() for alias in self._aliases(name, tensors)}
         own = [name for name in spelt if not self.cuts.in_tower(name)]
         for module in names.stateful_modules(own, transformer_engine=True):
             key, position = self.place(f"{module}.{EXTRA_STATE}")

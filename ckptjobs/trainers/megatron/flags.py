@@ -8,15 +8,28 @@ from typing import Any
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import flag
-from ckptjobs.trainers.megatron.arguments import KNOWN
+from ckptjobs.trainers.megatron.arguments import FLAG_FOR_FALSE, KNOWN
 
 # Flags of Megatron and slime that are nearly ours, or nearly one that we check, and yet no misspelling.
 _LOOKALIKES = {"vocab_file", "pad_vocab_size", "num_workers", "ref_ckpt_step", "grpo_iterations", "opd_type"}
-_NEGATED = {"add_bias_linear": "--disable-bias-linear", "bias_gelu_fusion": "--no-bias-gelu-fusion"}
 _NUMBER = re.compile(r"-?[0-9.]{1,30}(e[-+]?[0-9]{1,3})?", re.IGNORECASE)
+_PAIR = re.compile(r"-?[0-9]{1,9},-?[0-9]{1,9}")
+_RUN = re.compile(r"\[([0-9]{1,9}(?:,[0-9]{1,9}){0,999})\](?:\*([0-9]{1,3}))?")
+
+
+def _listed(word: str) -> list[int] | None:
+    """The numbers of `127,0`, or of `[0]*3+[1]*58`, which is how Megatron takes a list."""
+    if _PAIR.fullmatch(word):
+        return list(map(int, word.split(",")))
+    runs = [_RUN.fullmatch(run) for run in word.strip("()").split("+")[:100]]
+    if not all(runs):
+        return None
+    return [int(number) for run in runs if run for number in run[1].split(",") * int(run[2] or 1)]
 
 
 def _value(words: list[str]) -> object:
+    if len(words) == 1 and _listed(words[0]):
+        return _listed(words[0])
     if len(words) != 1:
         return " ".join(words) or True
     if not _NUMBER.fullmatch(words[0]) or words[0].count(".") > 1 or not re.match(r"-?\.?[0-9]", words[0]):
@@ -57,10 +70,8 @@ def parse(texts: Iterable[str], ours: Collection[str]) -> dict[str, Any]:
 
 def _words(name: str, value: object) -> list[str]:
     """What gives Megatron this argument. Nothing, if that is its default."""
-    if value is False and name.startswith("yarn_"):
-        return [flag(f"no_{name}")]
-    if name in _NEGATED:
-        return [_NEGATED[name]] if value is False else []
+    if name in FLAG_FOR_FALSE:
+        return [flag(FLAG_FOR_FALSE[name])] if value is False else []
     if value is None or value is False:
         return []
     if value is True:

@@ -9,11 +9,12 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.patterns import as_flags
 from ckptjobs.core.values import same_bits
 from ckptjobs.models import outline
-from ckptjobs.models.families import family_of
+from ckptjobs.models.families import START_A_FAMILY, family_of
 from ckptjobs.models.family import Family
 from ckptjobs.models.model import Args, Model, Tensors
+from ckptjobs.models.moves import shifts_exactly
 from ckptjobs.trainers.huggingface.origin import is_derived
-from ckptjobs.trainers.megatron import arguments, checks, names
+from ckptjobs.trainers.megatron import arguments, checks, interleaving, names
 from ckptjobs.trainers.megatron.checkpoint import MegatronFiles, Skip, count_in
 from ckptjobs.trainers.megatron.names import EMBEDDING, OUTPUT
 
@@ -55,6 +56,8 @@ class Converted:
     """`to_hf` moves any other tensors of the weights' names and shapes by it, such as an optimizer's."""
     differences: list[str]
     """Settings of the run that the config does not have, though the weights would fit it."""
+    details: dict[str, object]
+    """For the receipt."""
 
 
 def convert(
@@ -66,18 +69,25 @@ def convert(
     flags: Mapping[str, Any] | None = None,
     vocab_size: int | None = None,
     skip: Skip = lambda name: False,
+    family: Family | None = None,
+    glu_rows: interleaving.GluRows | None = None,
 ) -> Converted:
-    """`on_disk` are the origin's tensors, which choose between ways of storing one, such as stacked experts."""
-    family, config = family_of(hf_config, origin)
+    """`on_disk` are the origin's tensors, which choose between ways of storing one, such as stacked experts.
+
+    `family` is a user's own. By default it is the one of the config's `model_type`.
+    """
+    family, config = family_of(hf_config, origin, family)
     where, on_disk = str(checkpoint.folder), on_disk or {}
-    weights = checkpoint.weights(skip, Model(family, config))
-    mtp_layers = min(names.layer_count(weights, "mtp"), names.layer_count(weights))
+    layout = Model(family, config, megatron_names=names.patterns(checkpoint.saved_names()))
+    saved = checkpoint.weights_as_saved(skip, family, layout.args)
+    weights = interleaving.in_halves(saved, checkpoint, flags or {}, glu_rows)
     model = Model(
         family,
         config,
         megatron_names=names.patterns(weights),
+        argument_names=checkpoint.args,
         on_disk=on_disk,
-        mtp_layers=mtp_layers,
+        mtp_layers=names.mtp_count(weights),
         vocab_size=vocab_size,
     )
     differences = _require_same_model(checkpoint, weights, model, flags or {})
@@ -91,7 +101,21 @@ def convert(
     lacking = [name for move in of_mtp for name in move.megatron_shapes if name not in weights]
     if lacking and mtp.isdisjoint(on_disk):  # else the origin's names will show what is missing
         raise Refusal(where, f"its MTP layers lack {some(lacking)}", "To leave the layers out, add --drop 'mtp.*'.")
-    return Converted(made, mtp, model, differences)
+    return Converted(made, mtp, model, differences, computed(model, weights))
+
+
+def computed(model: Model, sources: Mapping[str, Lazy], to_megatron: bool = False) -> dict[str, object]:
+    """For the receipt: each tensor that is no copy of its source, how it was made, and whether that lost anything."""
+    made = {}
+    for move in model.moves:
+        for ours, theirs in zip(move.megatron.tensors, move.hf.tensors, strict=False) if move.minus_one else ():
+            source, name, amount = (theirs, ours, -1) if to_megatron else (ours, theirs, 1)
+            if source in sources:
+                made[name] = {"as": f"{source} {amount:+} in float32", "exact": shifts_exactly(sources[source], amount)}
+    if made:
+        rounded = sum(1 for entry in made.values() if not entry["exact"])
+        log.info("%d norms are shifted by 1 and written in float32; that rounds %d of them", len(made), rounded)
+    return {"computed": made} if made else {}
 
 
 def _require_same_model(
@@ -101,11 +125,13 @@ def _require_same_model(
     expected = dict(model.args)
     if OUTPUT in weights and OUTPUT not in model.megatron_shapes:
         del expected["untie_embeddings_and_output_weights"]  # its bits will tell whether it is a copy
+    if model.family.caveat:
+        log.warning("%s", model.family.caveat)
     differences = checks.check(checkpoint.args, expected, where, origin)
     differences += checks.check(flags, expected, "the command line", origin)
-    layers = names.layer_count(weights)
-    if layers != expected["num_layers"]:
-        cause = f"it has {layers} layers, but {origin} has {expected['num_layers']}"
+    layers, wanted = names.layer_count(weights), names.layer_count(model.megatron_shapes)
+    if layers != wanted:
+        cause = f"it has {layers} layers, but {origin} calls for {wanted}"
         raise Refusal(where, cause, "Name the origin that this model was trained from.")
     return differences
 
@@ -142,7 +168,8 @@ def _refuse_strangers(left: Collection[str], given: Collection[str], family: Fam
     if strangers:
         flags = as_flags("--drop", strangers, set(given).difference(left))
         cause = f"a {family.name} model with this config has no place for {some(strangers)}"
-        raise Refusal(where, cause, f"Check that the config is this model's. To leave them out, add {flags}")
+        fix = f"Check that the config is this model's. {START_A_FAMILY} To leave them out, add {flags}"
+        raise Refusal(where, cause, fix)
 
 
 @dataclass(frozen=True)
@@ -157,9 +184,11 @@ class Imported:
     """`to_megatron` moves any other tensors of the weights' names and shapes by it. `Target` wants its family."""
 
 
-def from_hf(stored: Mapping[str, Lazy], hf_config: Mapping[str, Any], where: str) -> Imported:
+def from_hf(
+    stored: Mapping[str, Lazy], hf_config: Mapping[str, Any], where: str, family: Family | None = None
+) -> Imported:
     """`stored` have Hugging Face's names on disk, and must be exactly the tensors that the config describes."""
-    model = Model(*family_of(hf_config, where), on_disk=stored)
+    model = Model(*family_of(hf_config, where, family), on_disk=stored)
     canonical = to_megatron(model, stored, where)
     for what in model.beyond_flags():
         log.warning("the printed flags do not describe the model's %s", what)

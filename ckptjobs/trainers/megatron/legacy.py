@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import count, filterfalse, product, takewhile
@@ -17,8 +17,8 @@ from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.stored import Stored, row_strides
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import torch_file
-from ckptjobs.models.model import Model
-from ckptjobs.trainers.megatron import names
+from ckptjobs.models.family import Family
+from ckptjobs.trainers.megatron import names, run_config
 from ckptjobs.trainers.megatron.checkpoint import Degrees, MegatronFiles, Skip, args_in, count_in, degrees_in
 from ckptjobs.trainers.megatron.cuts import Cut, Cuts, row_axis
 
@@ -48,7 +48,7 @@ class Legacy(MegatronFiles):
         self._trees: dict[str, dict[str, Any]] = {}
         present = sorted(filter(RANK_FOLDER.fullmatch, listing))
         self.common = self.tree(present[0])
-        self.args = args_in(self.common)
+        self.args = args_in(self.common) or run_config.args_beside(folder)
         self._first = {name: t for chunk in self.chunks(present[0]) for name, t in chunk.items()}
         degrees = degrees_in(self.args, folder) or self._degrees_of(present)
         has_experts = self.args.get("num_experts") or any(names.EXPERTS in name for name in self._first)
@@ -136,6 +136,7 @@ class Legacy(MegatronFiles):
             grouped=any(".experts.linear_fc1." in name for name in saved),
             prefix=names.prefix_of(saved),
             mtp_layer="mtp_model_layer" if any(".mtp_model_layer." in name for name in saved) else "transformer_layer",
+            convolution="conv1d." if any("mixer.conv1d." in name for name in saved) else "conv1d_",
         )
 
     def _require_one_iteration(self) -> None:
@@ -146,7 +147,7 @@ class Legacy(MegatronFiles):
                 cause = f"it is from iteration {other}, but {self._ranks[0]} is from {first}"
                 raise Refusal(self._path(rank), cause, RESTORE)
 
-    def _weights(self, skip: Skip, model: Model | None) -> dict[str, Lazy]:
+    def _weights(self, skip: Skip, family: Family | None, args: Mapping[str, Any]) -> dict[str, Lazy]:
         self._require_one_iteration()
         chunks = {rank: self.chunks(rank) for rank in self._ranks}
         turns = set(map(len, chunks.values()))
@@ -154,7 +155,7 @@ class Legacy(MegatronFiles):
             raise Refusal(self.folder, "its ranks hold different numbers of virtual pipeline stages", RESTORE)
         tensors: dict[str, Lazy] = {}
         before: Counter[str] = Counter()
-        cuts = Cuts(names.patterns(self.saved_names()), model.family if model else None)
+        cuts = Cuts(names.patterns(self.saved_names()), family)
         for turn, stage in product(range(turns.pop()), self.stages):
             ranks = [self._renamed(chunks[rank][turn], before, self._path(rank)) for rank in stage]
             for held, rank in zip(ranks, stage, strict=True):
@@ -162,7 +163,7 @@ class Legacy(MegatronFiles):
                     raise Refusal(self._path(rank), f"only one of it and {stage[0]} holds {some(odd)}", RESTORE)
             for name in filterfalse(skip, ranks[0]):
                 if cuts.fused(name):
-                    whole = self._in_parts(name, ranks, cuts, model)
+                    whole = self._in_parts(name, ranks, cuts, args)
                 else:
                     whole = {name: self._whole(name, ranks, cuts)}
                 for part, tensor in whole.items():
@@ -199,15 +200,15 @@ class Legacy(MegatronFiles):
         return Stored(tensor.record, tensor.dtype, shape, offset=tensor.offset).permute(0, 2, 1)
 
     def _in_parts(
-        self, name: str, ranks: Sequence[dict[str, Lazy]], cuts: Cuts, model: Model | None
+        self, name: str, ranks: Sequence[dict[str, Lazy]], cuts: Cuts, args: Mapping[str, Any]
     ) -> dict[str, Lazy]:
         """A rank holds its rows of each part end to end, as of z, x, B, C and dt in Mamba's `in_proj`."""
         tp, fused = self.degrees.tp, cuts.fused(name)
         assert fused is not None
-        if model is None and not self.args:
+        if not args:
             cause = f"it has no args, so nothing says where the parts of {name} begin"
             raise Refusal(self.folder, cause, "Convert it to Hugging Face with its origin, or save it as torch_dist.")
-        sizes = cuts.part_sizes(name, model.args if model else self.args, str(self.folder))
+        sizes = cuts.part_sizes(name, args, str(self.folder))
         shards = names.alike([rank[name] for rank in ranks[:tp]], name, self.folder, axes=1)
         if shards[0].shape[0] * tp != sum(sizes) or any(size % tp for size in sizes):
             cause = f"{name} is {shards[0]} on each of {tp} ranks, but its parts should have {some(sizes, 6)} rows"

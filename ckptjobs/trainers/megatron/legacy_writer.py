@@ -69,7 +69,8 @@ def _rank_model(tensors: Mapping[str, Lazy], ep: int, target: Target, cuts: Cuts
     model: dict[str, Lazy | None] = {}
     for name, tensor in tensors.items():
         if EXPERTS not in name:
-            model[names.transformer_engine_name(name, tensors) if spelling.transformer_engine else name] = tensor
+            moves_in = spelling.transformer_engine and not cuts.is_separate(name)
+            model[names.transformer_engine_name(name, tensors) if moves_in else name] = tensor
             continue
         local = tensor.shape[0] // target.degrees.ep
         for expert in range(local):
@@ -78,5 +79,4 @@ def _rank_model(tensors: Mapping[str, Lazy], ep: int, target: Target, cuts: Cuts
     own = [name for name in model if not cuts.in_tower(name)]
     for module in names.stateful_modules(own, spelling.transformer_engine):
         model[f"{module}.{EXTRA_STATE}"] = None
-    mtp_layer = f".{spelling.mtp_layer}."
-    return {spelling.prefixed(name).replace(".transformer_layer.", mtp_layer): value for name, value in model.items()}
+    return {spelling.in_rank_file(name): value for name, value in model.items()}

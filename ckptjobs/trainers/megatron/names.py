@@ -32,10 +32,11 @@ _LANGUAGE_MODEL_PARTS = (*INPUTS, "decoder.", "output_layer.", "mtp.")
 
 LAYER = re.compile(r"(decoder|mtp)\.layers\.([0-9]{1,6})\.(.+)")
 """A tensor of one of the language model's layers."""
-STACK = re.compile(r"((?:\w+\.)?decoder\.layers\.)([0-9]{1,6})\.(.+)")
+_STACKS = r"(?:\w+\.)?decoder\.(?:layers|deepstack_merger_list)\."
+STACK = re.compile(rf"({_STACKS})([0-9]{{1,6}})\.(.+)")
 """A tensor in a stack of layers that torch_dist may save as one: the language model's, or a tower's."""
 _WRAPPERS = re.compile(r"(?:module\.)*((?:\w+\.)?language_model\.)?")
-_UNNUMBERED = re.compile(r"((?:(?:\w+\.)?decoder|mtp)\.layers\.)([^0-9].*)")
+_UNNUMBERED = re.compile(rf"({_STACKS}|mtp\.layers\.)([^0-9].*)")
 _EXPERT = re.compile(
     r"(.*mlp\.experts\.)(?:(?:local_)?experts\.)?(?:([0-9]{1,6})\.)?(linear_fc[12]\.(?:weight|bias))([0-9]{1,6})?"
 )
@@ -48,6 +49,8 @@ _NORM_HOSTS = {
     "self_attention.linear_kv_up_proj": "self_attention.kv_layernorm",
 }
 """Each linear layer in which Transformer Engine keeps the norm before it -> that norm."""
+_WEIGHT = re.compile(r"(.*)\.weight[0-9]*(\.\w+)?")
+_PLAIN_TORCH = re.compile(r"\.linear_attn\.|mixer\.norm\.")
 _IN_LAYER = r"(.*layers\.[0-9]+\.(?:transformer_layer\.)?)"
 _NORM = re.compile(rf"{_IN_LAYER}({'|'.join(_NORM_HOSTS.values())})\.(weight|bias)")
 _HOSTED_NORM = re.compile(rf"{_IN_LAYER}({'|'.join(_NORM_HOSTS)})\.layer_norm_(weight|bias)")
@@ -64,6 +67,12 @@ class Spelling:
     prefix: str = ""
     """What stands before the language model's names."""
     mtp_layer: str = "transformer_layer"
+    convolution: str = "conv1d_"
+    """What stands before `weight` in Mamba's convolution. An older megatron-core has `conv1d.`."""
+
+    def in_rank_file(self, name: str) -> str:
+        name = name.replace(".transformer_layer.", f".{self.mtp_layer}.")
+        return self.prefixed(name.replace("mixer.conv1d.", f"mixer.{self.convolution}"))
 
     def prefixed(self, name: str) -> str:
         return self.prefix + name if in_language_model(name) else name
@@ -74,6 +83,10 @@ def prefix_of(names: Iterable[str]) -> str:
     embedding = next((name for name in names if name.endswith(EMBEDDING)), "")
     wrappers = _WRAPPERS.match(embedding)
     return (wrappers and wrappers[1]) or ""
+
+
+def final_norm(names: Collection[str]) -> str:
+    return next((name for name in FINAL_NORMS if name in names), FINAL_NORMS[0])
 
 
 def in_language_model(name: str) -> bool:
@@ -90,7 +103,7 @@ def patterns(saved: Iterable[str]) -> set[str]:
     """The canonical names that saved ones stand for, with `#` for each number."""
     found = set()
     for name in {pattern_of(name).replace("#", "0") for name in saved if EXTRA_STATE not in name}:
-        name = unwrapped(name)
+        name = re.sub(r"self_attention_(sliding|global)", "self_attention", unwrapped(name))
         around = unnumbered(name)
         if around:
             name = f"{around[0]}0.{around[1]}"
@@ -120,7 +133,9 @@ def put(tensors: dict[str, Lazy], name: str, tensor: Lazy, where: Path) -> None:
 
 def _renamed(name: str) -> tuple[str, int | None]:
     """The canonical name, and the number of the expert if the tensor is one expert's."""
-    name = name.replace(".mtp_model_layer.", ".transformer_layer.")
+    if ".mtp_model_layer.layers." not in name:
+        name = name.replace(".mtp_model_layer.", ".transformer_layer.")
+    name = name.replace("mixer.conv1d_", "mixer.conv1d.")
     norm = _HOSTED_NORM.fullmatch(name) if ".layer_norm_" in name else None
     if norm:
         return f"{norm[1]}{_NORM_HOSTS[norm[2]]}.{norm[3]}", None
@@ -196,15 +211,16 @@ def stateful_modules(names: Iterable[str], transformer_engine: bool) -> list[str
     """The modules whose `_extra_state` Megatron asks for when it loads."""
     found = []
     for name in names:
-        module, _, kind = name.rpartition(".")
-        if not kind.startswith("weight") or ".linear_attn." in name:
+        weight = _WEIGHT.fullmatch(name)
+        if not weight or _PLAIN_TORCH.search(name):
             continue
+        module = weight[1]
         last = module.rpartition(".")[2]
-        if last.startswith("linear_") or last == "eh_proj":
+        if last.startswith("linear_") or last.endswith("proj") or last == "output_layer":
             found.append(module)
         if transformer_engine and last == "linear_proj":
             found.append(module.removesuffix(last) + "core_attention")
-        if transformer_engine and (last.endswith("norm") or last in ("wq_b", "wk", "weights_proj")):
+        if transformer_engine and (last.endswith("norm") or last in ("wq_b", "wk")):
             found.append(module)
     return list(dict.fromkeys(found))
 
@@ -213,3 +229,8 @@ def layer_count(names: Iterable[str], stack_name: str = "decoder") -> int:
     """One more than the highest layer number."""
     layers = filter(None, map(LAYER.fullmatch, names))
     return max((int(layer[2]) + 1 for layer in layers if layer[1] == stack_name), default=0)
+
+
+def mtp_count(names: Collection[str]) -> int:
+    """The number of multi-token-prediction layers, of which a model never has more than of others."""
+    return min(layer_count(names, "mtp"), layer_count(names))

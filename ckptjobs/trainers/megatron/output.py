@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.plan import Plan
 from ckptjobs.core.sources import RESTORE
+from ckptjobs.models.family import Family
 from ckptjobs.trainers.agreement import iteration_in
 from ckptjobs.trainers.huggingface.export import Export
 from ckptjobs.trainers.megatron import flags, huggingface, names, writer
@@ -30,6 +31,7 @@ class Layout:
     pp: int | None = None
     ep: int | None = None
     layers: Layers | None = None
+    family: Family | None = None
 
     def degrees(self, tensors: Iterable[str], old: Degrees | None = None) -> Degrees:
         """TP cuts experts too, unless the source kept them whole or they have biases, which Megatron cannot cut."""
@@ -47,21 +49,22 @@ class Layout:
 def plan(model: Export, layout: Layout) -> Plan:
     """A `release` checkpoint, which training starts from."""
     origin = model.origin
-    imported = huggingface.from_hf(model.state.weights, model.config, origin.name)
+    imported = huggingface.from_hf(model.state.weights, model.config, origin.name, layout.family)
     transformer_engine = layout.layers != "local"
     spelling = names.Spelling(transformer_engine, grouped=transformer_engine, prefix=imported.prefix)
     degrees = layout.degrees(imported.tensors)
     target = Target(layout.format or "torch_dist", degrees, spelling, family=imported.model.family)
     written = writer.write(imported.tensors, huggingface.ALWAYS_SAVED | imported.args, target, Path(origin.name))
     advice = layout.advice("Train it with these flags:", imported.args | written.layout)
-    return Plan(model.source, written.units, writer.FILES, [origin.folder], model.details, advice)
+    details = model.details | huggingface.computed(imported.model, model.state.weights, to_megatron=True)
+    return Plan(model.source, written.units, writer.FILES, [origin.folder], details, advice)
 
 
 def _require_whole(tensors: Tensors, args: Mapping[str, Any], folder: Path) -> None:
     """With no config to hold it against, this is all that can show a missing stage."""
     layers = {int(layer[2]) for layer in map(names.LAYER.fullmatch, tensors) if layer and layer[1] == "decoder"}
     count = max(count_in(args, "num_layers", folder) or 1, names.layer_count(tensors))
-    ends = [names.EMBEDDING, "decoder.final_layernorm.weight"]
+    ends = [names.EMBEDDING, names.final_norm(tensors)]
     if args.get("untie_embeddings_and_output_weights"):
         ends.append(names.OUTPUT)
     if missing := [name for name in ends if name not in tensors]:
@@ -75,7 +78,7 @@ def _require_whole(tensors: Tensors, args: Mapping[str, Any], folder: Path) -> N
 def reshard(checkpoint: MegatronCheckpoint, layout: Layout) -> Plan:
     """The same weights, iteration and `args` at other degrees. It needs no origin, and so no known family."""
     files, save = checkpoint.files, checkpoint.save
-    tensors = files.weights()
+    tensors = files.weights(layout.family)
     _require_whole(tensors, files.args, save.folder)
     spelling = files.spelling()
     transformer_engine = layout.layers != "local"
@@ -88,6 +91,7 @@ def reshard(checkpoint: MegatronCheckpoint, layout: Layout) -> Plan:
         spelling,
         iteration_in(common.get("iteration")) if save.iteration is None else save.iteration,
         common,
+        layout.family,
     )
     written = writer.write(tensors, files.args, target, save.folder)
     advice = layout.advice("Load it with the model's flags and these:", written.layout)

@@ -3,12 +3,18 @@
 from collections.abc import Iterable
 
 from ckptjobs.core import limits
+from ckptjobs.core.dtypes import BY_NAME
 from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.lazy import zeros
 from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats import dcp
+from ckptjobs.models.families import named
+from ckptjobs.trainers.huggingface import run_settings
+from ckptjobs.trainers.huggingface.derived import DerivedModel, Tokenizer
+from ckptjobs.trainers.huggingface.folder import Model
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import Origin
-from ckptjobs.trainers.megatron import dist, huggingface, legacy
+from ckptjobs.trainers.megatron import dist, huggingface, legacy, without_origin
 from ckptjobs.trainers.megatron_llm import files as megatron_llm
 from ckptjobs.trainers.save import TRACKER, Save
 from ckptjobs.trainers.state import State
@@ -30,6 +36,25 @@ class MegatronCheckpoint(Checkpoint):
     def describe(self) -> Description:
         return Description(model=self.state.weights, **huggingface.describe(self.files))
 
+    def derived_model(self, selection: Selection, vocab_size: int | None) -> Model:
+        folder = selection.tokenizer or run_settings.saved_tokenizer(self.surroundings)
+        tokenizer = Tokenizer(folder) if folder else None
+        model, config = without_origin.derive_config(
+            self.files,
+            family=selection.family or (named(selection.model_type, "--model-type") if selection.model_type else None),
+            flags=selection.megatron_flags,
+            vocab_size=vocab_size,
+            tokens=tokenizer.size if tokenizer else None,
+            skip=selection.drop.match,
+        )
+        if selection.model_type:
+            config["model_type"] = selection.model_type
+        if tokenizer and (tokenizer.size or 0) > config["vocab_size"]:
+            cause = f"it has {tokenizer.size} tokens, but the vocabulary is to have {config['vocab_size']} rows"
+            raise Refusal(tokenizer.folder, cause, "Leave out --vocab-size, or name the tokenizer that was trained.")
+        headers = {name: zeros(BY_NAME[config["dtype"]], shape) for name, shape in model.hf_shapes.items()}
+        return DerivedModel(config, headers, tokenizer, self.save.folder)
+
     def find_model(self, origin: Origin, selection: Selection) -> Found:
         dropped = []
 
@@ -47,9 +72,15 @@ class MegatronCheckpoint(Checkpoint):
             flags=selection.megatron_flags,
             vocab_size=origin.vocab_size,
             skip=skip,
+            family=selection.family,
+            glu_rows=selection.glu_rows,
         )
         return Found(
-            State(converted.tensors), unbuilt=converted.mtp, dropped=dropped, differences=converted.differences
+            State(converted.tensors),
+            unbuilt=converted.mtp,
+            dropped=dropped,
+            differences=converted.differences,
+            details=converted.details,
         )
 
 
@@ -72,7 +103,7 @@ def _holds(save: Save, name: str, signs: Iterable[bytes]) -> bool:
 
 class Megatron(Trainer):
     name = "Megatron"
-    options = frozenset({"vocab_size", "megatron_flags"})
+    options = frozenset({"vocab_size", "megatron_flags", "model_type", "tokenizer", "glu_rows"})
     save_names = ("iter_([0-9]{1,18})",)
     trackers = (TRACKER,)
     needs_tracker = True

@@ -11,7 +11,7 @@ from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy, join, zeros
 from ckptjobs.core.plan import File, Unit, alone
 from ckptjobs.formats import dcp_writer, pickles
-from ckptjobs.trainers.megatron import dist_writer, legacy, legacy_writer, names
+from ckptjobs.trainers.megatron import dist_writer, legacy, legacy_writer, names, window_stacks
 from ckptjobs.trainers.megatron.checkpoint import DEGREE_ARGS, Target, count_in
 from ckptjobs.trainers.megatron.cuts import Cuts
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, OUTPUT
@@ -71,10 +71,20 @@ def write(tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, 
     if target.format == "legacy":
         units = legacy_writer.units(padded, common, target, cuts, stages, folder)
     else:
-        periods = (args.get(name) for name in ("moe_layer_freq", "linear_attention_freq"))
-        numbered = target.spelling.numbered or any(period not in (None, 0, 1) for period in periods)
-        units = alone(dist_writer.files(padded, common, dist_writer.Keys.of(padded, target, cuts, numbered), folder))
+        units = alone(dist_writer.files(padded, common, _keys(padded, args, target, cuts, where), folder))
     return Written([*units, (File(TRACKER, [str(target.iteration).encode()]),)], layout)
+
+
+def _keys(
+    tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, cuts: Cuts, where: Path
+) -> dist_writer.Keys:
+    periods = (args.get(name) for name in ("moe_layer_freq", "linear_attention_freq"))
+    unlike = args.get("hetereogenous_dist_checkpoint") or any(period not in (None, 0, 1) for period in periods)
+    hybrid = names.FINAL_NORMS[1] in tensors
+    windows = window_stacks.window_layers(args, where) if cuts.family.stacked_by_window else []
+    if windows and len(windows) != names.layer_count(tensors):
+        raise Refusal(where, f"its args name the windows of {len(windows)} layers", "Convert it with its origin.")
+    return dist_writer.Keys.of(tensors, target, cuts, bool(target.spelling.numbered or unlike or hybrid), windows)
 
 
 def _padded(tensors: Mapping[str, Lazy], multiple: int, where: Path) -> dict[str, Lazy]:

@@ -1,0 +1,3 @@
+name: Qwen2.5-Omni
+model_type: qwen2_5_omni
+extends: [qwen2, parts/thinker]

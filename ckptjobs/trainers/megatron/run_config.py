@@ -1,0 +1,97 @@
+"""Megatron-Bridge saves no `args`, but writes its settings to `run_config.yaml`. This gives them Megatron's names."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ckptjobs.core import storage
+from ckptjobs.core.sources import SourceFile
+from ckptjobs.models.model import MOST_LAYERS, Args
+
+FILE = "run_config.yaml"
+BUILT_BY = "built_by"
+"""The names of the classes and functions that built the model, as one text."""
+
+_RENAMED = {
+    "seq_length": "max_position_embeddings",
+    "num_moe_experts": "num_experts",
+    "rope_scaling": "use_rope_scaling",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
+    "yarn_rotary_scaling_factor": "rotary_scaling_factor",
+    "hybrid_attention_pattern": "window_attn_skip_freq",
+}
+_TANH_GELUS = ("fast_gelu", "gelu_pytorch_tanh", "openai_gelu")
+
+
+def args_beside(folder: Path) -> Args:
+    """Empty if the iteration's folder has no such file."""
+    if not storage.exists(folder / FILE):
+        return {}
+    file = SourceFile(folder / FILE)
+    try:
+        config = yaml.safe_load(file.whole(1 << 20))
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise file.damaged(f"this is not plain YAML ({type(error).__name__})") from None
+    model = config.get("model") if isinstance(config, dict) else None
+    if not isinstance(model, dict):
+        return {}
+    inner = model.get("transformer")
+    return _as_args({**inner, **model} if isinstance(inner, dict) else model)
+
+
+def _is_plain(value: object) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, int | float | str) for item in items)
+
+
+def _name_of(function: object) -> str:
+    """Bridge writes a function as its name, or as `{_target_: its module and name}`."""
+    target = function.get("_target_") if isinstance(function, dict) else function
+    return target.rpartition(".")[2] if isinstance(target, str) else ""
+
+
+def _as_args(settings: Mapping[Any, Any]) -> Args:
+    args = {name: value for name, value in settings.items() if type(name) is str and _is_plain(value)}
+    for theirs, ours in _RENAMED.items():
+        if theirs in args:
+            args.setdefault(ours, args[theirs])
+    if "share_embeddings_and_output_weights" in args:
+        args["untie_embeddings_and_output_weights"] = not args["share_embeddings_and_output_weights"]
+    if args.get("should_pad_vocab") is False:
+        args["make_vocab_size_divisible_by"] = 1
+    if "num_query_groups" in args:
+        args["group_query_attention"] = True
+    if type(args.get("window_size")) is int:  # some providers count the current token too
+        args["window_size"] = [args["window_size"] - 1, 0]
+    if isinstance(args.get("rotary_base"), list) and args.get("rope_scaling_factor", 1) != 1:
+        args["rotary_seq_len_interpolation_factor"] = args["rope_scaling_factor"]
+    args[BUILT_BY] = " ".join(map(_name_of, (settings, settings.get("transformer_layer_spec"))))
+    return args | _activation(settings) | _window_layers(args)
+
+
+def _activation(settings: Mapping[Any, Any]) -> Args:
+    name = _name_of(settings.get("activation_func"))
+    if not name or "gated_linear_unit" not in settings:
+        return {}
+    gated = bool(settings["gated_linear_unit"])
+    kinds = {
+        "swiglu": gated and name == "silu",
+        "quick_geglu": gated and name == "quick_gelu",
+        "geglu": gated and name in _TANH_GELUS,
+        "squared_relu": not gated and name == "squared_relu",
+    }
+    if not gated and name in ("gelu", *_TANH_GELUS):
+        return kinds | {"bias_gelu_fusion": name != "gelu" or bool(settings.get("bias_activation_fusion"))}
+    return kinds if any(kinds.values()) else kinds | {"other_activation": name}
+
+
+def _window_layers(args: Args) -> Args:
+    """Gemma's `[5, 1]` is five layers with a window and one without, again and again. It may also list all layers."""
+    pattern, layers = args.get("interleaved_attn_pattern"), args.get("num_layers")
+    if not isinstance(pattern, list) or type(layers) is not int or layers > MOST_LAYERS:
+        return {}
+    if len(pattern) == 2 and all(type(count) is int for count in pattern) and sum(pattern) > 0:
+        return {"window_attn_skip_freq": [1 if layer % sum(pattern) < pattern[0] else 0 for layer in range(layers)]}
+    return {"window_attn_skip_freq": [1 if kind == "sliding_attention" else 0 for kind in pattern]}
