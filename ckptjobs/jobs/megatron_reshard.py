@@ -1,6 +1,6 @@
-"""Rewrite a Megatron checkpoint's weights at other parallel degrees, or in its other format."""
+"""Rewrite a Megatron checkpoint, with its optimizer, at other parallel degrees, or in its other format."""
 
-from ckptjobs.core.errors import Refusal, in_units
+from ckptjobs.core.errors import Refusal, in_units, log
 from ckptjobs.core.options import Folder
 from ckptjobs.core.plan import Plan
 from ckptjobs.jobs.options import Everyday, ToMegatron, WithoutOrigin
@@ -11,25 +11,29 @@ from ckptjobs.trainers.megatron.trainer import MEGATRON
 
 
 class Options(ToMegatron, WithoutOrigin, Everyday):
-    example = "--input-dir runs/dense --output-dir small --format legacy --target-tp 2 --drop-optimizer"
+    example = "--input-dir runs/dense --output-dir wide --target-tp 4 --target-pp 2"
 
     input_dir: Folder
     """The checkpoint: a run's folder, where the tracker decides, or one iteration's."""
     output_dir: Folder
     """Where the checkpoint goes: the folder to give to Megatron's --load."""
     format: Format | None = None
-    """torch_dist or legacy. The default is legacy for a legacy source, and else torch_dist."""
+    """torch_dist or legacy. The default is torch_dist, or legacy for a legacy source whose weights go alone."""
     drop_optimizer: bool = False
-    """Go on although the checkpoint has optimizer state, which the output will lack."""
+    """Write the weights alone, so that training starts its optimizer anew."""
 
 
 def plan(options: Options) -> Plan:
     options.mention_unused_origin()
     save = runs.choose_for(MEGATRON, options.input_dir, options.iteration)
     checkpoint = MEGATRON.read(save)
+    layout = options.megatron_layout(options.output_dir, options.format)
     optimizer_bytes = 0 if options.drop_optimizer else checkpoint.files.optimizer_bytes()
-    if optimizer_bytes:
-        cause = f"it holds {in_units(optimizer_bytes)} of optimizer state, and only weights can be resharded"
-        fix = "Pass --drop-optimizer to leave it out. Training then starts its optimizer anew."
-        raise Refusal(save.folder, cause, fix)
-    return output.reshard(checkpoint, options.megatron_layout(options.output_dir, options.format))
+    if not optimizer_bytes:
+        return output.reshard(checkpoint, layout)
+    if options.format == "legacy":
+        cause = f"it holds {in_units(optimizer_bytes)} of optimizer state, which we write only as torch_dist"
+        raise Refusal(save.folder, cause, "Leave out --format legacy to keep it, or pass --drop-optimizer.")
+    if checkpoint.format == "legacy" and not options.format:
+        log.info("the output is torch_dist, as the optimizer is kept")
+    return output.reshard_with_optimizer(checkpoint, layout)

@@ -160,13 +160,16 @@ class FromMegatron(WithFamily):
         )
 
 
-class ToMegatron(WithFamily):
+class MegatronDegrees(WithFamily):
     target_tp: PositiveInt | None = None
     """Megatron's tensor-parallel degree. The default is the source's, or else 1."""
     target_pp: PositiveInt | None = None
     """The number of pipeline stages. The default is the source's, or else 1."""
     target_ep: PositiveInt | None = None
     """The expert-parallel degree. The default is the source's, or else 1."""
+
+
+class ToMegatron(MegatronDegrees):
     transformer_impl: Layers | None = None
     """Whose layers will load a legacy checkpoint: transformer_engine or local. The default is the source's, or else
     transformer_engine. Either kind loads torch_dist."""

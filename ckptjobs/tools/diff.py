@@ -3,24 +3,25 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Annotated
 
 from ckptjobs.core import engine, exits, options
-from ckptjobs.core.errors import Corrupt, Refusal, natural
+from ckptjobs.core.errors import Corrupt, Refusal, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.progress import progress
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.values import gap
 from ckptjobs.models import fp8
 from ckptjobs.trainers import runs
+from ckptjobs.trainers.adam import SLOTS, Optimizer
 from ckptjobs.trainers.huggingface import folder as hf
 from ckptjobs.trainers.huggingface.export import as_found
 from ckptjobs.trainers.huggingface.origin import Origin, is_derived, open_model
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
-from ckptjobs.trainers.trainer import Checkpoint
+from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer
 
 
 class Options(options.Options):
@@ -34,6 +35,8 @@ class Options(options.Options):
     """The model whose names both are compared under. Needed where their formats differ and neither has a config."""
     prefix: str | None = None
     """What the model's names begin with in an FSDP checkpoint that holds several models."""
+    optimizer: bool = False
+    """Compare Adam's masters, moments, step and hyperparameters, in place of the weights that were trained."""
     trust_remote_code: bool = False
     """Let the origin's own Python code run, where only that can say which tensors the model has."""
     json_: bool = False
@@ -44,7 +47,7 @@ class Options(options.Options):
 class Finding:
     name: str
     kind: str
-    """`corrupt`, `only_in_a`, `only_in_b`, `shape`, `values`, `dtype` or `copies`."""
+    """`corrupt`, `only_in_a`, `only_in_b`, `shape`, `values`, `dtype`, `copies` or `settings`."""
     detail: str
     largest: float | None = None
 
@@ -77,27 +80,81 @@ def _even_out(tensors: dict[str, Lazy], uneven: set[str], tied: Mapping[str, str
             del tensors[name]
 
 
-def _under_one_naming(chosen: Options) -> tuple[list[Checkpoint], list[dict[str, Lazy]]]:
-    (trainer, one), (other_trainer, other) = runs.open_any(chosen.a), runs.open_any(chosen.b)
-    sides, alike = [one, other], trainer is other_trainer
+def _origin(chosen: Options, sides: Sequence[Checkpoint], trainers: Sequence[Trainer]) -> Origin | None:
+    """None where the two are compared under their own names."""
+    one, other = sides
     if chosen.origin_hf_dir:
-        model: hf.Model | None = open_model(chosen.origin_hf_dir)
-    else:
-        model = None if alike and trainer is not HUGGING_FACE else _own_model(one) or _own_model(other)
-    if model is None:
-        if one.state.weights.keys().isdisjoint(other.state.weights):
-            cause = f"its tensors ({one.format}) are named otherwise than those of {chosen.b} ({other.format})"
-            raise Refusal(chosen.a, cause, "Pass --origin-hf-dir, to compare both under Hugging Face's names.")
-        return sides, [dict(side.state.weights) for side in sides]
-    origin = Origin(model, chosen.trust_remote_code)
-    named = _under_origins_names(sides, origin, chosen.prefix)
-    uneven = named[0].keys() ^ named[1].keys()
+        return Origin(open_model(chosen.origin_hf_dir), chosen.trust_remote_code)
+    has_own_names = trainers[0] is trainers[1] and trainers[0] is not HUGGING_FACE
+    model = None if has_own_names else _own_model(one) or _own_model(other)
+    if model is None and one.state.weights.keys().isdisjoint(other.state.weights):
+        cause = f"its tensors ({one.format}) are named otherwise than those of {chosen.b} ({other.format})"
+        raise Refusal(chosen.a, cause, "Pass --origin-hf-dir, to compare both under Hugging Face's names.")
+    return model and Origin(model, chosen.trust_remote_code)
+
+
+def _ties(origin: Origin, uneven: set[str], alike: bool) -> Mapping[str, str]:
     tied = origin.by_headers(with_packed=True).tied
-    if not uneven <= tied.keys() and not alike:
-        tied = origin.by_transformers().tied
+    return tied if alike or uneven <= tied.keys() else origin.by_transformers().tied
+
+
+def _weights(
+    sides: Sequence[Checkpoint], origin: Origin | None, prefix: str | None, alike: bool
+) -> list[dict[str, Lazy]]:
+    if origin is None:
+        return [dict(side.state.weights) for side in sides]
+    named = _under_origins_names(sides, origin, prefix)
+    uneven = named[0].keys() ^ named[1].keys()
+    tied = _ties(origin, uneven, alike)
     for tensors in named:
         _even_out(tensors, uneven, tied)
-    return sides, named
+    return named
+
+
+def _optimizer(side: Checkpoint, origin: Origin | None, prefix: str | None) -> Optimizer:
+    if origin is None:
+        return side.read_optimizer()
+    found = side.find_model(origin, Selection(prefix, optimizer=True))
+    optimizer = found.to_disk(found.state, origin).optimizer
+    return optimizer or side.read_optimizer()  # which refuses
+
+
+def _slots(optimizer: Optimizer, copies: Container[str]) -> dict[str, Lazy]:
+    """As `NAME:exp_avg`. What is not trained has its own name, and is in float32."""
+    tensors = {}
+    for name, master in optimizer.slots["master"].items():
+        if name in copies or is_derived(name, master):
+            continue
+        if any(optimizer.groups_of(name)):
+            tensors |= {f"{name}:{slot}": optimizer.slots[slot][name] for slot in SLOTS}
+        else:
+            tensors[name] = master
+    return tensors
+
+
+def _settings(one: Optimizer, other: Optimizer, copies: Container[str]) -> Iterator[Finding]:
+    if one.step != other.step:
+        yield Finding("step", "settings", f"{one.step} against {other.step}")
+    for name in one.membership.keys() & other.membership.keys():
+        if name in copies:
+            continue
+        ours, theirs = ([group.settings for group in side.groups_of(name) if group] for side in (one, other))
+        for key in ours[0] if ours and theirs else ():
+            a, b = (some(dict.fromkeys(settings[key] for settings in side)) for side in (ours, theirs))
+            if a != b:
+                yield Finding(f"{name}:{key}", "settings", f"{a} against {b}")
+
+
+def _under_one_naming(chosen: Options) -> tuple[list[Checkpoint], list[dict[str, Lazy]], list[Finding]]:
+    """The two checkpoints, their tensors, and what differs besides tensors."""
+    (trainer, one), (other_trainer, other) = runs.open_any(chosen.a), runs.open_any(chosen.b)
+    sides, alike = [one, other], trainer is other_trainer
+    origin = _origin(chosen, sides, [trainer, other_trainer])
+    if not chosen.optimizer:
+        return sides, _weights(sides, origin, chosen.prefix, alike), []
+    ours, theirs = (_optimizer(side, origin, chosen.prefix) for side in sides)
+    copies = _ties(origin, ours.membership.keys() ^ theirs.membership.keys(), alike) if origin else {}
+    return sides, [_slots(ours, copies), _slots(theirs, copies)], list(_settings(ours, theirs, copies))
 
 
 def _compare(name: str, one: Lazy | None, other: Lazy | None, reader: Reader, kind: str = "values") -> Finding | None:
@@ -126,7 +183,7 @@ def _unfinished_checks(reader: Reader) -> Iterator[Finding]:
 
 
 def _findings(chosen: Options) -> tuple[int, list[Finding]]:
-    sides, (ours, theirs) = _under_one_naming(chosen)
+    sides, (ours, theirs), besides = _under_one_naming(chosen)
     pairs = [(name, ours.get(name), theirs.get(name), "values") for name in ours | theirs]
     count = len(pairs)
     for letter, side in zip("AB", sides, strict=True):
@@ -142,7 +199,7 @@ def _findings(chosen: Options) -> tuple[int, list[Finding]]:
 
     total = sum(tensor.nbytes for _, tensor, _, _ in pairs if tensor)
     with Reader() as reader, progress("diff", total) as advance, ThreadPoolExecutor(engine.default_workers()) as pool:
-        found = [*filter(None, pool.map(compare, pairs)), *_unfinished_checks(reader)]
+        found = [*besides, *filter(None, pool.map(compare, pairs)), *_unfinished_checks(reader)]
     return count, sorted(found, key=Finding.badness)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from ckptjobs import jobs
 from ckptjobs.core import options, receipt
-from ckptjobs.core.errors import in_units, natural
+from ckptjobs.core.errors import Refusal, in_units, natural
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.huggingface import run_settings
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
@@ -46,6 +46,26 @@ def _command(trainer: Trainer, checkpoint: Checkpoint, chosen: Options) -> str:
     return shlex.join(words)
 
 
+def _optimizer(checkpoint: Checkpoint) -> dict[str, Any]:
+    """By headers. Whether the masters match the weights shows only when they are read."""
+    try:
+        optimizer = checkpoint.read_optimizer()
+    except Refusal as refusal:
+        return {"movable": False, "why": refusal.cause}
+    return {"movable": True, "form": optimizer.form, "step": optimizer.step, "groups": len(optimizer.groups)}
+
+
+def _optimizer_row(facts: dict[str, Any]) -> str:
+    optimizer = facts["optimizer"]
+    if optimizer is None:
+        return "none"
+    size = in_units(facts["optimizer_bytes"])
+    if not optimizer["movable"]:
+        return f"{size}; it cannot be moved: {optimizer['why']}"
+    form = f" ({optimizer['form']})" if optimizer["form"] else ""
+    return f"{size}, Adam{form} at step {optimizer['step']}; `ckptjobs migrate` can move it"
+
+
 def _facts(chosen: Options) -> dict[str, Any]:
     trainer, found = runs.open_any(chosen.path, chosen.iteration)
     described = found.describe()
@@ -67,6 +87,7 @@ def _facts(chosen: Options) -> dict[str, Any]:
         "dtypes": dict(by_dtype.most_common()),
         "model_bytes": sum(tensor.nbytes for tensor in model.values()),
         "optimizer_bytes": described.optimizer_bytes,
+        "optimizer": _optimizer(found) if described.optimizer_bytes else None,
         "written_by": made and made.job,
         "command": _command(trainer, found, chosen),
     }
@@ -90,7 +111,7 @@ def _show(facts: dict[str, Any]) -> None:
         "parameters": f"{facts['parameters']:,}",
         "dtypes": ", ".join(f"{name} ({count:,})" for name, count in facts["dtypes"].items()),
         "model": in_units(facts["model_bytes"]),
-        "optimizer": in_units(facts["optimizer_bytes"]) if facts["optimizer_bytes"] else "none",
+        "optimizer": _optimizer_row(facts),
         "written by": facts["written_by"],
         "convert": facts["command"],
     }

@@ -14,13 +14,14 @@ from ckptjobs.core.lazy import Held, Lazy, zeros
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.values import cast
-from ckptjobs.trainers.masters import Proven, mismatch
+from ckptjobs.trainers.masters import FromRemainders, Proven, mismatch
 
 Tensors = Mapping[str, Lazy]
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 SLOTS = ("master", *MOMENTS)
-WEIGHTS_ALONE = "Take the weights alone with `ckptjobs convert`."
+WEIGHTS_ALONE = "Take the weights alone, with `convert` or with `megatron-reshard --drop-optimizer`."
+NEVER_CARRIED = ("the random state", "the data loader's place")
 BY_ROUNDING = "each master rounds to its weight"
 
 _FROZEN = -1
@@ -45,15 +46,23 @@ _SIGNS = {
 """A key of a parameter group, or of a parameter's state -> the optimizer that has it."""
 
 
+def absent(where: Path) -> Refusal:
+    return Refusal(where, "it holds no optimizer state, so there are no masters or moments to move", WEIGHTS_ALONE)
+
+
 def not_adam(name: str, where: Path) -> Refusal:
     return Refusal(where, f"its optimizer is {name}, and only Adam's masters and moments can be moved", WEIGHTS_ALONE)
 
 
-def require_adams_state(keys: Collection[str], where: Path) -> None:
-    """`keys` are those of one parameter's state, such as `exp_avg`."""
+def _refuse_signs(keys: Collection[str], where: Path) -> None:
     for key, name in _SIGNS.items():
         if key in keys:
             raise not_adam(name, where)
+
+
+def require_adams_state(keys: Collection[str], where: Path, group: Collection[str] = ()) -> None:
+    """`keys` are those of one parameter's state, such as `exp_avg`. Its group's help to name another optimizer."""
+    _refuse_signs({*keys, *group}, where)
     if set(keys) - {"step"} != set(MOMENTS):
         raise not_adam(f"one that keeps {some(sorted(map(str, keys))) or 'nothing'} for each parameter", where)
 
@@ -91,6 +100,8 @@ class Group:
     """The rate that a schedule scales."""
     decoupled: bool = True
     """The decay is AdamW's, and not added to the gradient."""
+    others: Mapping[str, object] = field(default_factory=dict)
+    """The plain entries of a torch optimizer's group, such as `fused`, for a target that is torch's too."""
 
     @classmethod
     def of(cls, saved: Mapping[str, Any], where: Path, decoupled: bool = True) -> "Group":
@@ -114,9 +125,7 @@ class Group:
 
 
 def _require_adams_group(saved: Mapping[str, Any], where: Path) -> None:
-    for key, name in _SIGNS.items():
-        if key in saved:
-            raise not_adam(name, where)
+    _refuse_signs(saved, where)
     betas = saved.get("betas")
     if not isinstance(betas, tuple | list) or len(betas) != 2 or "eps" not in saved:
         raise not_adam(f"one whose groups have {some(sorted(map(str, saved)), 8)}", where)
@@ -154,6 +163,8 @@ class Optimizer:
     """How many the run has consumed, if it says."""
     left_behind: Sequence[str] = field(default_factory=tuple)
     """What else the save holds of the run, and no target gets, such as "the loss scale"."""
+    form: str = ""
+    """The trainer's word for how it was saved, such as `dp_reshardable`."""
     proof: str = BY_ROUNDING
     """For the receipt: what shows that each tensor is its parameter's."""
 
@@ -203,4 +214,18 @@ def _checked(name: str, weight: Lazy, trained: Trained, where: Path) -> list[Laz
                 where, f"the {slot} of {name} is {tensor.dtype}, which is not exact as float32", WEIGHTS_ALONE
             )
     master, *moments = (cast(tensor, FLOAT32, name) for tensor in saved)
-    return [master if trained.master is weight else Proven(master, weight, name, where), *moments]
+    if trained.master is weight or isinstance(master, FromRemainders):  # it is made of the weight
+        return [master, *moments]
+    return [Proven(master, weight, name, where), *moments]
+
+
+def account(optimizer: Optimizer, left_behind: Sequence[str], resume: str) -> dict[str, object]:
+    """For the receipt."""
+    facts = {"step": optimizer.step, "proof": optimizer.proof, "not_carried": list(left_behind), "resume": resume}
+    return {"optimizer": facts}
+
+
+def report(optimizer: Optimizer, left_behind: Sequence[str]) -> str:
+    """For the user."""
+    carried = f"Carried Adam's masters, moments and hyperparameters at step {optimizer.step}: {optimizer.proof}."
+    return "\n".join([carried, "Not carried:", *(f"  - {what}" for what in left_behind)])

@@ -10,13 +10,14 @@ from ckptjobs.core.lazy import Lazy, Shape, regions
 from ckptjobs.core.reader import Reader
 
 _AT_ONCE = 1 << 18  # values, so that the temporaries stay in the processor's cache
+_SAMPLE = 64
 _HALF_A_STEP = 1 << 15  # between two bfloat16 values, in the bits of a float32
 
 
 def mismatch(where: Path, detail: str) -> Refusal:
     fix = (
         "The optimizer's state is not in the order that the run's settings give, or was saved wrongly. "
-        "Use another save, or take the weights alone with `ckptjobs convert`."
+        "Use another save, or take the weights alone, with `convert` or with `megatron-reshard --drop-optimizer`."
     )
     return Refusal(where, f"the masters do not match the weights: {detail}", fix)
 
@@ -50,3 +51,45 @@ class Proven(Lazy):
             piece = tuple(slice(first, first + size) for first, size in zip(corner, shape, strict=True))
             if not round_to(out[piece], weights[piece], self.weight.dtype):
                 raise mismatch(self.where, f"that of {self.name} does not round to its {self.weight.dtype} weight")
+
+
+class FromRemainders(Lazy):
+    """A master of which Transformer Engine saved only the signed distance, in bits, from its bfloat16 weight."""
+
+    __slots__ = ("name", "remainders", "weight", "where")
+
+    def __init__(self, remainders: Lazy, weight: Lazy, name: str, where: Path) -> None:
+        self.remainders, self.weight, self.name, self.where = remainders, weight, name, where
+        self.dtype, self.shape = FLOAT32, remainders.shape
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        saved = self.remainders.crop(start, out.shape).values(reader)
+        with np.errstate(invalid="ignore"):
+            remainders = saved.astype(np.int16, copy=False)
+        if remainders is not saved and not np.array_equal(remainders, saved):
+            raise mismatch(self.where, f"that of {self.name} is no 16-bit remainder, as others are")
+        out[...] = self.weight.crop(start, out.shape).read(reader)
+        out <<= 16
+        signed = out.view(np.int32)
+        signed += remainders
+
+
+def _last_values(tensor: Lazy) -> Lazy:
+    shape = (
+        (*[1] * (tensor.ndim - 1), min(tensor.shape[-1], _SAMPLE)) if tensor.ndim and tensor.nbytes else tensor.shape
+    )
+    return tensor.crop(tuple(size - part for size, part in zip(tensor.shape, shape, strict=True)), shape)
+
+
+def sample(master: Lazy, weight: Lazy, name: str, where: Path) -> None:
+    """Refuse a master whose last few values do not round to the weight's."""
+    if master.shape == weight.shape and master.dtype is FLOAT32:
+        with Reader(finishing=False) as reader:
+            _last_values(Proven(master, weight, name, where)).read(reader)
+
+
+def are_whole(tensor: Lazy) -> bool:
+    """Whether its last few values are whole numbers, and not just the zeros and ones that parameters start from."""
+    with Reader(finishing=False) as reader:
+        values = _last_values(tensor).values(reader).astype(np.float32)
+    return bool(np.array_equal(values, np.round(values)) and np.abs(values).max(initial=0) > 1)

@@ -136,13 +136,13 @@ def _sharded_adam(state, _):
 
 
 @pytest.mark.parametrize(("format", "edit"), [("legacy", _adam), ("torch_dist", _sharded_adam), ("legacy", None)])
-def test_optimizer_state_is_dropped_only_when_asked(trained, run, tmp_path, format, edit):
+def test_optimizer_state_that_cannot_be_moved_is_dropped_only_when_asked(trained, run, tmp_path, format, edit):
     save_megatron(trained().model, run, format=format, edit=edit or (lambda *_: None))
     if not edit:
         (run / "iter_0000020" / "mp_rank_00" / "distrib_optim.pt").write_bytes(bytes(200))
     flags = {"input_dir": run, "output_dir": tmp_path / "resharded", "target_tp": 2}
 
-    assert_refused(cli("megatron-reshard", **flags), "200 B", "--drop-optimizer")
+    assert_refused(cli("megatron-reshard", **flags), "--drop-optimizer")
     ok("megatron-reshard", drop_optimizer=True, **flags)
     ok("megatron-reshard", input_dir=tmp_path / "resharded", output_dir=tmp_path / "again")
     trained().assert_converts(tmp_path / "again")

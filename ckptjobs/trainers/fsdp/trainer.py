@@ -7,13 +7,14 @@ from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.formats import dcp, dcp_safetensors
-from ckptjobs.trainers.fsdp import rank_files
+from ckptjobs.trainers.adam import Optimizer
+from ckptjobs.trainers.fsdp import optimizer, rank_files
 from ckptjobs.trainers.fsdp.conventions import CONVENTIONS, lightning_step, require_one_model
 from ckptjobs.trainers.huggingface import prefixes, run_settings
 from ckptjobs.trainers.megatron.trainer import MEGATRON
 from ckptjobs.trainers.save import TRACKER, Save
 from ckptjobs.trainers.state import Replica, State
-from ckptjobs.trainers.trainer import Checkpoint, Description, Trainer
+from ckptjobs.trainers.trainer import Checkpoint, Description, Selection, Trainer
 
 
 class FsdpCheckpoint(Checkpoint):
@@ -35,6 +36,15 @@ class FsdpCheckpoint(Checkpoint):
             family=run_settings.model_type(self.surroundings),
             optimizer_bytes=prefixes.optimizer_bytes(headers) + sum(map(storage.size_under, beside)),
         )
+
+    def read_optimizer(self) -> Optimizer:
+        return optimizer.read(self.state.weights, self.save, prefix=None)[1]
+
+    def selected(self, selection: Selection) -> State:
+        if not selection.optimizer:
+            return self.state
+        weights, adam = optimizer.read(self.state.weights, self.save, selection.prefix)
+        return State(weights, self.state.replicas, adam)
 
 
 class Fsdp(Trainer):

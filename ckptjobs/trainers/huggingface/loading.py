@@ -49,6 +49,14 @@ def in_memory(tensors: Tensors, origin: Origin, dropped: Collection[str] = ()) -
     return loaded
 
 
+def parameters(tensors: Tensors, origin: Origin) -> tuple[set[str], set[str]]:
+    """What `named_parameters()` gives for these tensors on disk, and the tied copies that it leaves out."""
+    if origin.is_plain and _fits_its_family(tensors, origin):
+        return set(tensors), {HEAD} - tensors.keys()
+    model = origin.require_architecture()
+    return model.parameters - model.tied.keys(), set(model.tied)
+
+
 def require_own_config(tensors: Tensors, origin: Origin, dropped: Collection[str]) -> None:
     """For a model that is its own origin, where no other's headers vouch for it."""
     if _fits_its_family(tensors, origin):

@@ -59,6 +59,8 @@ class Target:
     """What goes beside `args`, such as the iteration's counters."""
     family: Family | None = None
     """Whose rules say how tensors are cut. Without it, the families that we ship are asked."""
+    slots: Mapping[str, Mapping[str, Lazy]] = field(default_factory=dict)
+    """The optimizer's tensors, such as `exp_avg`, by the weights' names. Only torch_dist takes them."""
 
 
 def count_in(args: Mapping[str, Any], name: str, where: Path) -> int | None:

@@ -16,6 +16,8 @@ from ckptjobs.trainers.megatron.names import EXPERTS, EXTRA_STATE, STACK
 Chunk = tuple[Shape, Shape]
 """Its start and its shape."""
 
+OPTIMIZER_FORM = "fully_reshardable"
+
 _NO_STATE = [None]
 
 
@@ -134,13 +136,36 @@ def _alike(layers: Mapping[int, set[object]]) -> bool:
     return all(layers.get(number) == layers.get(0) for number in range(max(layers) + 1))
 
 
-def files(tensors: Mapping[str, Lazy], common: Mapping[str, Any], keys: Keys, folder: str) -> list[File]:
-    keyed = keys.keyed(tensors)
+def _with_slots(tensors: Mapping[str, Lazy], slots: Mapping[str, Mapping[str, Lazy]], keys: Keys) -> dict[str, Keyed]:
+    """Each master follows its weight, which the page cache then still holds when the two are compared."""
+    by_kind = {kind: keys.keyed({**tensors, **slot}) for kind, slot in slots.items()}
+    trained = {
+        keys.place(alias)[0] for slot in slots.values() for name in slot for alias in names.dist_names(name, tensors)
+    }
+    keyed = {}
+    for key, weight in keys.keyed(tensors).items():
+        keyed[key] = weight
+        if key in trained:
+            keyed |= {f"optimizer.state.{kind}.{key}": slot[key] for kind, slot in by_kind.items()}
+    return keyed
+
+
+def files(
+    tensors: Mapping[str, Lazy],
+    slots: Mapping[str, Mapping[str, Lazy]],
+    common: Mapping[str, Any],
+    keys: Keys,
+    folder: str,
+) -> list[File]:
+    """`slots` are the optimizer's tensors. Where one has a layer of a stack, it has them all."""
+    keyed = _with_slots(tensors, slots, keys)
     whole = {key: entry.tensor for key, entry in keyed.items()}
     objects = dict.fromkeys(keys.extra_states(tensors), _NO_STATE)
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     backends |= {"common_backend": "torch", "common_backend_version": 1}
-    metadata = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
+    metadata: dict[str, object] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
+    if slots:
+        metadata["distrib_optim_sharding_type"] = OPTIMIZER_FORM
     return [
         *dcp_writer.files(whole, objects, cut=lambda key, _: keyed[key].chunks, folder=folder),
         torch_file.file(folder + dist.COMMON, {**common, "content_metadata": metadata}),

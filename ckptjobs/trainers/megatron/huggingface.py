@@ -13,10 +13,12 @@ from ckptjobs.models.families import START_A_FAMILY, family_of
 from ckptjobs.models.family import Family
 from ckptjobs.models.model import Args, Model, Tensors
 from ckptjobs.models.moves import shifts_exactly
+from ckptjobs.trainers.adam import WEIGHTS_ALONE, Optimizer
 from ckptjobs.trainers.huggingface.origin import is_derived
 from ckptjobs.trainers.megatron import arguments, checks, interleaving, names
 from ckptjobs.trainers.megatron.checkpoint import MegatronFiles, Skip, count_in
 from ckptjobs.trainers.megatron.names import EMBEDDING, OUTPUT
+from ckptjobs.trainers.megatron.optimizer.reading import SavedOptimizer
 
 # Megatron compares these with its own on loading, or reads them, whatever the model.
 ALWAYS_SAVED = {
@@ -39,7 +41,17 @@ def describe(checkpoint: MegatronFiles) -> dict[str, Any]:
 
 def tensors(checkpoint: MegatronFiles) -> Tensors:
     """Whole tensors under the canonical names, the same for all formats and degrees."""
-    weights = checkpoint.weights()
+    return _unpadded(checkpoint.weights(), checkpoint)
+
+
+def optimizer_of(checkpoint: MegatronFiles) -> Optimizer:
+    """Under the names, and in the shapes, of `tensors`."""
+    saved = SavedOptimizer(checkpoint).read(checkpoint.weights())
+    return saved.rearranged(lambda slot: _unpadded(slot, checkpoint))
+
+
+def _unpadded(padded: Mapping[str, Lazy], checkpoint: MegatronFiles) -> Tensors:
+    weights = dict(padded)
     words = count_in(checkpoint.args, "vocab_size", checkpoint.folder)
     for name in weights.keys() & {EMBEDDING, OUTPUT}:
         if words and weights[name].shape[:1] > (words,):
@@ -58,6 +70,7 @@ class Converted:
     """Settings of the run that the config does not have, though the weights would fit it."""
     details: dict[str, object]
     """For the receipt."""
+    optimizer: Optimizer | None = None
 
 
 def convert(
@@ -71,6 +84,7 @@ def convert(
     skip: Skip = lambda name: False,
     family: Family | None = None,
     glu_rows: interleaving.GluRows | None = None,
+    with_optimizer: bool = False,
 ) -> Converted:
     """`on_disk` are the origin's tensors, which choose between ways of storing one, such as stacked experts.
 
@@ -101,7 +115,25 @@ def convert(
     lacking = [name for move in of_mtp for name in move.megatron_shapes if name not in weights]
     if lacking and mtp.isdisjoint(on_disk):  # else the origin's names will show what is missing
         raise Refusal(where, f"its MTP layers lack {some(lacking)}", "To leave the layers out, add --drop 'mtp.*'.")
-    return Converted(made, mtp, model, differences, computed(model, weights))
+
+    def moved(tensors: Mapping[str, Lazy]) -> Tensors:
+        return to_hf(model, interleaving.in_halves(tensors, checkpoint, flags or {}, glu_rows), where, on_disk)
+
+    optimizer = None
+    if with_optimizer:
+        require_only_moves(model, where)
+        optimizer = SavedOptimizer(checkpoint).read(saved, family).rearranged(moved)
+    return Converted(made, mtp, model, differences, computed(model, weights), optimizer)
+
+
+def require_only_moves(model: Model, where: str) -> None:
+    """For an optimizer's state, which is moved by the weights' rules."""
+    if shifted := [name for move in model.moves if move.minus_one for name in move.hf_shapes]:
+        cause = (
+            f"the {model.family.name} family computes {some(shifted, 2)} rather than moving it, as Megatron stores "
+            "such norms less 1, so their masters cannot arrive bit for bit"
+        )
+        raise Refusal(where, cause, f"Move the run within its own trainer. Or: {WEIGHTS_ALONE}")
 
 
 def computed(model: Model, sources: Mapping[str, Lazy], to_megatron: bool = False) -> dict[str, object]:

@@ -8,7 +8,7 @@ from ckptjobs.core.lazy import Lazy, join
 from ckptjobs.core.plan import Unit, together
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers.megatron import legacy, names
-from ckptjobs.trainers.megatron.checkpoint import Target
+from ckptjobs.trainers.megatron.checkpoint import Degrees, Target
 from ckptjobs.trainers.megatron.cuts import WHOLE, Cuts
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, EXTRA_STATE, LAYER, OUTPUT
 
@@ -20,10 +20,10 @@ def units(
     result = []
     for stage, layers in enumerate(stages):
         held = dict(_of_stage(tensors, target, layers, first=stage == 0, last=stage == degrees.pp - 1))
-        shards = _shards(held, target, cuts)
+        by_rank = shards(held, degrees, cuts, target.spelling.transformer_engine)
         files = []
         for rank in range(lcm(degrees.tp, degrees.ep * degrees.etp)):
-            mine = {name: ranks[rank % len(ranks)] for name, ranks in shards.items()}
+            mine = {name: ranks[rank % len(ranks)] for name, ranks in by_rank.items()}
             model = _rank_model(mine, rank // degrees.etp % degrees.ep, target, cuts)
             path = f"{folder}{legacy.rank_folder(degrees, stage, rank)}/{legacy.RANK_FILE}"
             files.append(torch_file.file(path, {**common, "model": model}))
@@ -52,16 +52,18 @@ def _of_stage(
             yield EMBEDDING, tensors[EMBEDDING]
 
 
-def _shards(tensors: Mapping[str, Lazy], target: Target, cuts: Cuts) -> dict[str, list[Lazy]]:
+def shards(
+    tensors: Mapping[str, Lazy], degrees: Degrees, cuts: Cuts, transformer_engine: bool
+) -> dict[str, list[Lazy]]:
     """What each tensor-parallel rank holds of each tensor."""
-    shards = {}
+    held = {}
     for name, tensor in tensors.items():
-        cut = cuts.of(name, tensors, target.spelling.transformer_engine) or WHOLE
-        shards[name] = cut.split(tensor, target.degrees.of(name))
+        cut = cuts.of(name, tensors, transformer_engine) or WHOLE
+        held[name] = cut.split(tensor, degrees.of(name))
     for fused, parts in dict(filter(None, map(cuts.fused, tensors))).items():
-        by_rank = zip(*map(shards.pop, parts), strict=True)
-        shards[fused] = [join(rank) for rank in by_rank]
-    return shards
+        by_rank = zip(*map(held.pop, parts), strict=True)
+        held[fused] = [join(rank) for rank in by_rank]
+    return held
 
 
 def _rank_model(tensors: Mapping[str, Lazy], ep: int, target: Target, cuts: Cuts) -> dict[str, Lazy | None]:

@@ -8,11 +8,16 @@ from typing import Any, Literal
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.plan import Plan
 from ckptjobs.core.sources import RESTORE
+from ckptjobs.formats import pickles
 from ckptjobs.models.family import Family
+from ckptjobs.trainers import adam
 from ckptjobs.trainers.agreement import iteration_in
 from ckptjobs.trainers.huggingface.export import Export
 from ckptjobs.trainers.megatron import flags, huggingface, names, writer
 from ckptjobs.trainers.megatron.checkpoint import Degrees, Format, Target, count_in
+from ckptjobs.trainers.megatron.optimizer import writing
+from ckptjobs.trainers.megatron.optimizer.reading import SavedOptimizer
+from ckptjobs.trainers.megatron.optimizer.writing import Training
 from ckptjobs.trainers.megatron.trainer import MegatronCheckpoint
 from ckptjobs.trainers.state import Tensors
 
@@ -45,19 +50,46 @@ class Layout:
         loading = {"load": self.folder, "no_load_optim": True, "no_load_rng": True}
         return f"{lead}\n{flags.command_line({**args, **loading})}"
 
+    def resuming(self, plan: Plan, training: Training, lead: str, args: Mapping[str, Any]) -> Plan:
+        """The plan, with what was carried and how to go on, for the user and for the receipt."""
+        resume = flags.command_line({**args, **training.flags, "load": self.folder, "no_load_rng": True})
+        account = adam.account(training.optimizer, training.left_behind, " ".join(resume.replace("\\\n", "").split()))
+        advice = f"{adam.report(training.optimizer, training.left_behind)}\n{lead}\n{resume}"
+        return replace(plan, details={**plan.details, **account}, advice=advice)
+
+
+def _imported(model: Export, layout: Layout) -> tuple[huggingface.Imported, Target]:
+    imported = huggingface.from_hf(model.state.weights, model.config, model.origin.name, layout.family)
+    transformer_engine = layout.layers != "local"
+    spelling = names.Spelling(transformer_engine, grouped=transformer_engine, prefix=imported.prefix)
+    degrees = layout.degrees(imported.tensors)
+    return imported, Target(layout.format or "torch_dist", degrees, spelling, family=imported.model.family)
+
 
 def plan(model: Export, layout: Layout) -> Plan:
     """A `release` checkpoint, which training starts from."""
     origin = model.origin
-    imported = huggingface.from_hf(model.state.weights, model.config, origin.name, layout.family)
-    transformer_engine = layout.layers != "local"
-    spelling = names.Spelling(transformer_engine, grouped=transformer_engine, prefix=imported.prefix)
-    degrees = layout.degrees(imported.tensors)
-    target = Target(layout.format or "torch_dist", degrees, spelling, family=imported.model.family)
+    imported, target = _imported(model, layout)
     written = writer.write(imported.tensors, huggingface.ALWAYS_SAVED | imported.args, target, Path(origin.name))
     advice = layout.advice("Train it with these flags:", imported.args | written.layout)
     details = model.details | huggingface.computed(imported.model, model.state.weights, to_megatron=True)
     return Plan(model.source, written.units, writer.FILES, [origin.folder], details, advice)
+
+
+def plan_with_optimizer(model: Export, layout: Layout, samples: int | None) -> Plan:
+    """Another trainer's run, at the iteration of its optimizer's step. `samples` overrules the source's count."""
+    origin, optimizer = model.origin, model.state.optimizer
+    assert optimizer is not None
+    imported, target = _imported(model, layout)
+    huggingface.require_only_moves(imported.model, model.source.path)
+    optimizer = optimizer.rearranged(lambda tensors: imported.model.to_megatron(tensors, origin.name)[0])
+    training = writing.made(optimizer if samples is None else replace(optimizer, samples=samples), target.degrees)
+    target = replace(target, iteration=optimizer.step, common=training.common, slots=training.slots)
+    dtype = pickles.named("torch", imported.tensors[names.EMBEDDING].dtype.name)
+    args = {**huggingface.ALWAYS_SAVED, **imported.args, **training.args, "params_dtype": dtype}
+    written = writer.write(imported.tensors, args, target, Path(origin.name))
+    made = Plan(model.source, written.units, writer.FILES, [origin.folder], model.details)
+    return layout.resuming(made, training, "Resume with these flags:", imported.args | written.layout)
 
 
 def _require_whole(tensors: Tensors, args: Mapping[str, Any], folder: Path) -> None:
@@ -75,8 +107,7 @@ def _require_whole(tensors: Tensors, args: Mapping[str, Any], folder: Path) -> N
         raise Refusal(folder, f"its args tie {names.OUTPUT} to the embeddings, but they differ", RESTORE)
 
 
-def reshard(checkpoint: MegatronCheckpoint, layout: Layout) -> Plan:
-    """The same weights, iteration and `args` at other degrees. It needs no origin, and so no known family."""
+def _resharded(checkpoint: MegatronCheckpoint, layout: Layout) -> tuple[Tensors, Target]:
     files, save = checkpoint.files, checkpoint.save
     tensors = files.weights(layout.family)
     _require_whole(tensors, files.args, save.folder)
@@ -85,7 +116,7 @@ def reshard(checkpoint: MegatronCheckpoint, layout: Layout) -> Plan:
     if layout.layers and spelling.transformer_engine != transformer_engine:
         spelling = replace(spelling, transformer_engine=transformer_engine, grouped=transformer_engine)
     common = {key: files.common[key] for key in _KEPT if key in files.common}
-    target = Target(
+    return tensors, Target(
         layout.format or ("legacy" if files.format == "legacy" else "torch_dist"),
         layout.degrees(tensors, files.degrees),
         spelling,
@@ -93,6 +124,26 @@ def reshard(checkpoint: MegatronCheckpoint, layout: Layout) -> Plan:
         common,
         layout.family,
     )
-    written = writer.write(tensors, files.args, target, save.folder)
+
+
+def reshard(checkpoint: MegatronCheckpoint, layout: Layout) -> Plan:
+    """The same weights, iteration and `args` at other degrees. It needs no origin, and so no known family."""
+    tensors, target = _resharded(checkpoint, layout)
+    written = writer.write(tensors, checkpoint.files.args, target, checkpoint.save.folder)
     advice = layout.advice("Load it with the model's flags and these:", written.layout)
-    return Plan(save.source, written.units, writer.FILES, advice=advice)
+    return Plan(checkpoint.save.source, written.units, writer.FILES, advice=advice)
+
+
+def reshard_with_optimizer(checkpoint: MegatronCheckpoint, layout: Layout) -> Plan:
+    """`reshard` to torch_dist, with the optimizer, its schedule and the count of samples."""
+    source = SavedOptimizer(checkpoint.files)
+    tensors, target = _resharded(checkpoint, replace(layout, format="torch_dist"))
+    training = writing.kept(source, source.read(tensors, layout.family), target.degrees)
+    target = replace(target, common={**target.common, **training.common}, slots=training.slots)
+    if target.iteration == "release":  # from which Megatron loads no optimizer
+        target = replace(target, iteration=training.optimizer.step)
+    written = writer.write(tensors, {**source.args, **training.args}, target, checkpoint.save.folder)
+    made = Plan(checkpoint.save.source, written.units, writer.FILES)
+    return layout.resuming(
+        made, training, "Resume with the run's own flags, and these in place of theirs:", written.layout
+    )

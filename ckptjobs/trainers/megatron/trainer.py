@@ -9,6 +9,7 @@ from ckptjobs.core.lazy import zeros
 from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats import dcp
 from ckptjobs.models.families import named
+from ckptjobs.trainers.adam import Optimizer
 from ckptjobs.trainers.huggingface import run_settings
 from ckptjobs.trainers.huggingface.derived import DerivedModel, Tokenizer
 from ckptjobs.trainers.huggingface.folder import Model
@@ -32,6 +33,9 @@ class MegatronCheckpoint(Checkpoint):
 
     def _read_state(self) -> State:
         return State(huggingface.tensors(self.files))
+
+    def read_optimizer(self) -> Optimizer:
+        return huggingface.optimizer_of(self.files)
 
     def describe(self) -> Description:
         return Description(model=self.state.weights, **huggingface.describe(self.files))
@@ -74,9 +78,10 @@ class MegatronCheckpoint(Checkpoint):
             skip=skip,
             family=selection.family,
             glu_rows=selection.glu_rows,
+            with_optimizer=selection.optimizer,
         )
         return Found(
-            State(converted.tensors),
+            State(converted.tensors, optimizer=converted.optimizer),
             unbuilt=converted.mtp,
             dropped=dropped,
             differences=converted.differences,

@@ -49,7 +49,8 @@ def write(tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, 
     if degrees.tp * degrees.pp * degrees.ep > limits.RANKS:
         fix = "Lower --target-tp, --target-pp or --target-ep."
         raise Refusal(where, f"{degrees} is past the limit of {limits.RANKS} ranks", fix)
-    padded = _padded(tensors, (count_in(args, "make_vocab_size_divisible_by", where) or 128) * degrees.tp, where)
+    multiple = (count_in(args, "make_vocab_size_divisible_by", where) or 128) * degrees.tp
+    padded = _padded(tensors, multiple, where)
     cuts = Cuts(padded, target.family)
     _require_divisible(padded, args, target, where)
     _require_cuts(padded, cuts, target, where)
@@ -64,14 +65,15 @@ def write(tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, 
 
     common = {"checkpoint_version": 3.0, "iteration": max(order(target.iteration), 0), **target.common}
     if args.keys() >= {"num_layers", "hidden_size", "num_attention_heads"}:
-        saved = {**args, **_PIPELINE_ARGS, **layout, "no_save_optim": True, "no_save_rng": True}
+        saved = {**args, **_PIPELINE_ARGS, **layout, "no_save_optim": not target.slots, "no_save_rng": True}
         saved |= {"transformer_pipeline_model_parallel_size": degrees.pp, "use_dist_ckpt": target.format != "legacy"}
         common["args"] = pickles.instance("argparse", "Namespace", saved)
     folder = megatron_folder(target.iteration) + "/"
     if target.format == "legacy":
         units = legacy_writer.units(padded, common, target, cuts, stages, folder)
     else:
-        units = alone(dist_writer.files(padded, common, _keys(padded, args, target, cuts, where), folder))
+        slots = {kind: _padded(slot, multiple, where) for kind, slot in target.slots.items()}
+        units = alone(dist_writer.files(padded, slots, common, _keys(padded, args, target, cuts, where), folder))
     return Written([*units, (File(TRACKER, [str(target.iteration).encode()]),)], layout)
 
 
@@ -91,7 +93,7 @@ def _padded(tensors: Mapping[str, Lazy], multiple: int, where: Path) -> dict[str
     result = dict(tensors)
     for name in tensors.keys() & {EMBEDDING, OUTPUT}:
         tensor = tensors[name]
-        if tensor.ndim != 2 or tensor.shape != tensors[EMBEDDING].shape or multiple > 1 << 24:
+        if tensor.ndim != 2 or tensor.shape != tensors.get(EMBEDDING, tensor).shape or multiple > 1 << 24:
             cause = f"{name} is {tensor}, which is no vocabulary that can be padded to a multiple of {multiple} rows"
             raise Refusal(where, cause, "Only language models convert.")
         if extra := -tensor.shape[0] % multiple:

@@ -1,0 +1,252 @@
+"""`migrate` in one process: FSDP's layouts, hyperparameters, frozen parameters, refusals, and work done in parts."""
+
+import copy
+import json
+
+import pytest
+import torch
+from torch.distributed.checkpoint.state_dict import StateDictOptions
+
+from ckptjobs import jobs
+from ckptjobs.core.errors import Refusal
+from ckptjobs.core.execute import Context
+from ckptjobs.formats import dcp_writer
+from tests.helpers import assert_refused, cli, ok, save_dcp, tiny_model
+from tests.megatron.models import MODELS
+from tests.megatron.trainer import printed_flags
+from tests.megatron.writer import save_megatron
+from tests.migrate import adam
+from tests.migrate.saving import groups_of, save_legacy_run, slot_as_model, trained
+
+_MOE = {"num_experts": 4, "moe_intermediate_size": 14, "num_experts_per_tok": 2}
+KINDS = {
+    "llama": ("llama", {}),
+    "tied": ("qwen2", {"tie_word_embeddings": True}),
+    "experts": ("qwen3_moe", _MOE),
+    "transposed": ("gpt2", {"tie_word_embeddings": True}),
+}
+
+
+def new(kind="llama", seed=0):
+    name, sizes = KINDS[kind]
+    return tiny_model(name, seed, torch.float32, **sizes)
+
+
+@pytest.fixture
+def paths(tmp_path):
+    def of(model):
+        model.save_pretrained(tmp_path / "origin")
+        return {"input_dir": tmp_path / "run", "output_dir": tmp_path / "out", "origin_hf_dir": tmp_path / "origin"}
+
+    return of
+
+
+def nested(model, optimizer, run):
+    save_dcp(adam.state_of(model, optimizer), run)
+
+
+def flattened(model, optimizer, run):
+    state = adam.state_of(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=True))
+    save_dcp({**state["model"], "optimizer": state["optimizer"]}, run / "step-3")
+
+
+def in_its_own_folder(model, optimizer, run):
+    state = adam.state_of(model, optimizer)
+    save_dcp({"model_state": {"model": state["model"]}}, run / "iter_0000003" / "model")
+    save_dcp({"optim_state": {"optim": state["optimizer"]}}, run / "iter_0000003" / "optimizer")
+
+
+@pytest.mark.parametrize(
+    ("kind", "save"), [("llama", flattened), ("tied", nested), ("experts", in_its_own_folder), ("transposed", nested)]
+)
+def test_an_fsdp_run_arrives_bit_for_bit_directly_and_by_way_of_megatron(paths, tmp_path, kind, save):
+    model, optimizer = trained(new(kind))
+    flags = paths(new(kind, seed=1))
+    save(model, optimizer, flags["input_dir"])
+
+    ok("migrate", **flags, to="dcp")
+    ok("migrate", **flags | {"output_dir": tmp_path / "megatron"}, to="megatron", target_tp=2, target_pp=2)
+    ok("migrate", **flags | {"input_dir": tmp_path / "megatron", "output_dir": tmp_path / "back"}, to="dcp")
+
+    adam.assert_resumes_as(tmp_path / "out", model, optimizer, new(kind, seed=2))
+    adam.assert_resumes_as(tmp_path / "back", model, optimizer, new(kind, seed=2))
+    ok("diff", flags["input_dir"], tmp_path / "megatron", origin_hf_dir=flags["origin_hf_dir"], optimizer=True)
+
+
+def test_flattened_ranges_of_an_older_megatron_become_whole_tensors(paths, tmp_path):
+    model, optimizer = trained(new())
+    flags, saved = paths(model), {}
+    for slot, kind in {"master": "fp32_param", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}.items():
+
+        def flatten(state, _, kind=kind):
+            """As two TP ranks would hold the last axis: the grid of chunks, and then each chunk's values."""
+            for key, tensor in state["model"].items():
+                halves = torch.stack([half.flatten() for half in tensor.chunk(2, -1)])
+                saved[f"optimizer.state.{kind}.{key}"] = halves.view(*[1] * (tensor.ndim - 1), 2, -1)
+
+        save_megatron(slot_as_model(model, optimizer, slot), tmp_path / slot, edit=flatten)
+    common = {"optimizer": {"optimizer": {"param_groups": groups_of(optimizer)}}}
+    weights = copy.deepcopy(model).bfloat16()
+    save_megatron(weights, flags["input_dir"], common=common, edit=lambda state, _: state["model"].update(saved))
+
+    ok("migrate", **flags, to="dcp")
+
+    adam.assert_resumes_as(tmp_path / "out", model, optimizer, new(seed=2))
+
+
+def test_a_frozen_parameter_keeps_its_values_and_gets_no_state(paths, tmp_path):
+    def partly_frozen(seed):
+        model = new(seed=seed)
+        model.model.layers[1].self_attn.k_proj.requires_grad_(False)
+        return model
+
+    model, optimizer = trained(partly_frozen(0))
+    flags = paths(model)
+    nested(model, optimizer, flags["input_dir"])
+
+    ok("migrate", **flags, to="dcp")
+
+    adam.assert_resumes_as(tmp_path / "out", model, optimizer, partly_frozen(2))
+    result = ok("migrate", **flags | {"output_dir": tmp_path / "megatron"}, to="megatron")
+    assert "that decoder.layers.1.self_attention.linear_qkv.weight had no state" in result.out
+
+
+def test_groups_that_megatron_cannot_say_are_named_and_diff_shows_them(paths, tmp_path):
+    model = new()
+    queries = [layer.self_attn.q_proj.weight for layer in model.model.layers]
+    others = [param for param in model.parameters() if param not in set(queries)]
+    optimizer = torch.optim.AdamW([{"params": queries, "lr": 0.5}, {"params": others}], **adam.SETTINGS)
+    flags = paths(model)
+    nested(model, adam.step_towards_zero(optimizer), flags["input_dir"])
+
+    result = ok("migrate", **flags, to="megatron", consumed_samples=64)
+
+    assert "lr 0.5 for decoder.layers.0.self_attention.linear_qkv.weight" in result.out
+    assert "weight_decay 0.07 for decoder." in result.out and "consumed samples" not in result.out
+    printed = printed_flags(result.out[result.out.index(":\n  --") :])
+    assert (printed["lr"], printed["adam_beta1"], printed["weight_decay"]) == (4e-3, 0.8, 0.07)
+    common = torch.load(tmp_path / "out" / "iter_0000001" / "common.pt", weights_only=False)
+    assert common["opt_param_scheduler"]["num_steps"] == common["args"].consumed_train_samples == 64
+    shown = cli("diff", flags["input_dir"], tmp_path / "out", origin_hf_dir=flags["origin_hf_dir"], optimizer=True)
+    assert shown.status == 1 and "model.norm.weight:weight_decay: 0.07 against 0.0" in shown.out
+
+
+def test_diff_finds_a_changed_moment_and_another_step(tmp_path):
+    model, optimizer = trained(new())
+    nested(model, optimizer, tmp_path / "a")
+    optimizer.state[model.lm_head.weight]["exp_avg_sq"][3, 4] += 1
+    for state in optimizer.state.values():
+        state["step"] += 1
+    nested(model, optimizer, tmp_path / "b")
+
+    result = cli("diff", tmp_path / "a", tmp_path / "b", optimizer=True, json=True)
+
+    assert [row["name"] for row in json.loads(result.out)["differences"]] == ["step", "model.lm_head.weight:exp_avg_sq"]
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda params: torch.optim.SGD(params, momentum=0.9), "SGD"),
+        (lambda params: torch.optim.Muon([param for param in params if param.ndim == 2]), "Muon"),
+        (lambda params: torch.optim.AdamW(params, amsgrad=True), "AMSGrad"),
+        *((getattr(torch.optim, name), name) for name in ("RAdam", "NAdam", "Adamax", "Adafactor", "RMSprop")),
+    ],
+)
+def test_another_optimizer_is_refused_by_its_name(paths, make, name):
+    model = new()
+    flags = paths(model)
+    nested(model, adam.step_towards_zero(make(list(model.parameters()))), flags["input_dir"])
+
+    assert_refused(cli("migrate", **flags, to="dcp"), f"its optimizer is {name}")
+    assert f"cannot be moved: its optimizer is {name}" in ok("inspect", flags["input_dir"]).out
+
+
+def test_a_family_that_computes_values_moves_only_within_its_trainer(paths, tmp_path):
+    model, optimizer = trained(MODELS["qwen3_next"].build())
+    flags = paths(model)
+    nested(model, optimizer, flags["input_dir"])
+
+    assert_refused(cli("migrate", **flags, to="megatron"), "Qwen3-Next", "computes")
+    ok("migrate", **flags, to="dcp")
+    adam.assert_resumes_as(tmp_path / "out", model, optimizer, MODELS["qwen3_next"].build())
+
+
+def test_what_holds_no_adam_with_names_and_one_step_is_refused(paths, tmp_path):
+    model, optimizer = trained(new())
+    flags = paths(model)
+
+    def refused(state, *mentions):
+        run = save_dcp(state, tmp_path / mentions[0])
+        assert_refused(cli("migrate", **flags | {"input_dir": run}, to="dcp"), *mentions)
+
+    refused({"model": model.state_dict()}, "no optimizer state")
+    refused({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "numbers its parameters")
+    optimizer.state[model.lm_head.weight]["step"] += 2
+    refused(adam.state_of(model, optimizer), "different numbers of steps", "3, 5")
+    assert_refused(cli("migrate", **flags | {"input_dir": flags["origin_hf_dir"]}, to="dcp"), "no optimizer state")
+    assert_refused(cli("migrate", **flags, to="dcp", target_tp=2), "--target-tp")
+
+
+@pytest.fixture
+def many_files(monkeypatch):
+    monkeypatch.setattr(dcp_writer, "_FILE_BYTES", 60_000)
+
+
+def in_parts(flags, tasks):
+    """As the tasks of an array do, and then the one that publishes. Gives how many of them refused."""
+    refusals = 0
+    for share in [*((task, tasks) for task in range(tasks)), None]:
+        try:
+            jobs.run("migrate", jobs.options_of("migrate").of(flags), Context(share))
+        except Refusal as refusal:
+            assert "the masters do not match" in refusal.cause
+            refusals += 1
+    return refusals
+
+
+def test_an_array_of_tasks_writes_the_same_run(paths, tmp_path, many_files):
+    model, optimizer = trained(new())
+    flags = paths(model)
+    save_legacy_run(model, optimizer, flags["input_dir"])
+
+    assert in_parts(flags | {"to": "dcp"}, tasks=3) == 0
+
+    assert len(list((tmp_path / "out").glob("*.distcp"))) > 3
+    adam.assert_resumes_as(tmp_path / "out", model, optimizer, new(seed=2))
+
+
+@pytest.mark.parametrize("to", ["dcp", "megatron"])
+@pytest.mark.parametrize("place", [0, 7000, -2100])
+def test_one_master_that_is_one_step_off_stops_every_way_to_an_output(paths, tmp_path, many_files, to, place):
+    def spoil(buffer):
+        buffer["param"].view(torch.int32)[place] += 1 << 16
+
+    model, optimizer = trained(new())
+    flags = paths(model) | {"to": to}
+    save_legacy_run(model, optimizer, flags["input_dir"], spoil=spoil)
+
+    assert in_parts(flags, tasks=3) >= 2  # a task, and then the one that would publish
+    assert_refused(cli("migrate", **flags), "the masters do not match")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_manifest_takes_a_list_of_degrees(paths, tmp_path):
+    model, optimizer = trained(new())
+    flags = paths(model)
+    save_legacy_run(model, optimizer, flags["input_dir"])
+    run = {
+        "job": "migrate",
+        "input": "run",
+        "output": "tp{target_tp}",
+        "target_tp": [1, 4],
+        "options": {"to": "megatron"},
+    }
+    (tmp_path / "m.yaml").write_text(json.dumps({"version": 1, "runs": {"wider": run}}))
+
+    ok("run", tmp_path / "m.yaml")
+
+    for tp in (1, 4):
+        assert json.loads(ok("inspect", tmp_path / f"tp{tp}", json=True).out)["tp"] == tp
+        ok("migrate", **flags | {"input_dir": tmp_path / f"tp{tp}"}, to="dcp", force=True)
+        adam.assert_resumes_as(tmp_path / "out", model, optimizer, new(seed=2))
