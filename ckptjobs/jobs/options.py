@@ -11,12 +11,9 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.options import Folder, Force, IterationOption, JobOptions, ModelName, Size, Texts
 from ckptjobs.core.patterns import Patterns
-<<<<<<< HEAD
-from ckptjobs.trainers.deepspeed import tags
-=======
 from ckptjobs.models import families
 from ckptjobs.models.family import Family
->>>>>>> 92298fa (wip)
+from ckptjobs.trainers.deepspeed import tags
 from ckptjobs.trainers.huggingface.adapters import LoraChoice
 from ckptjobs.trainers.huggingface.export import Changes
 from ckptjobs.trainers.megatron import flags
@@ -108,7 +105,6 @@ class FromStateDict(JobOptions):
         return LoraChoice(self.lora, self.lora_alpha, self.lora_config)
 
 
-<<<<<<< HEAD
 class FromDeepSpeed(Everyday):
     tag: Annotated[str, Field(min_length=1)] | None = None
     """Which of DeepSpeed's tags to take, by its name. The default is the one that `latest` names."""
@@ -120,8 +116,6 @@ class FromDeepSpeed(Everyday):
         return folder if self.tag is None else tags.named(folder, self.tag)
 
 
-class FromMegatron(JobOptions):
-=======
 class WithFamily(JobOptions):
     family: Folder | None = None
     """A YAML file that describes a Megatron model family of your own. `ckptjobs families NAME` prints one of ours."""
@@ -138,7 +132,6 @@ class FromMegatron(WithFamily):
     glu_rows: GluRows | None = None
     """For a run with --moe-mlp-glu-interleave-size: halves or interleaved, as its rows were saved. It is asked for only
     where the checkpoint does not tell."""
->>>>>>> 92298fa (wip)
     vocab_size: PositiveInt | None = None
     """Keep this many rows of Megatron's padded vocabulary, and say so in the config. The default is the origin's."""
     megatron_flags: Texts = ()
