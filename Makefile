@@ -13,7 +13,7 @@ demo: $(VENV)/.product
 	ckptjobs status jobs/demo.yaml
 	python jobs/demo.py load
 
-test: $(VENV)/.tests
+test: $(VENV)/.tests $(VENV)/.bridge
 	pytest $(PYTEST_ARGS)
 
 lint: $(VENV)/.tests
@@ -32,4 +32,12 @@ $(VENV)/.product: pyproject.toml requirements.lock
 $(VENV)/.tests: $(VENV)/.product
 	$(PIP) --editable '.[dev]'
 	$(PIP) --no-deps megatron-core
+	touch $@
+
+# Megatron-Bridge judges families in the tests. It needs a newer megatron-core, so it lies apart from the other packages.
+# Release 0.6.2 has the families that 0.8.0 dropped.
+APART = $(VENV)/bin/python -m pip install --quiet --no-deps --ignore-requires-python --upgrade --target
+$(VENV)/.bridge: | $(VENV)/.product
+	$(APART) $(VENV)/bridge/0.8.0 megatron-bridge==0.8.0 megatron-core==0.21.0 omegaconf==2.4.0 pillow==13.0.0
+	$(APART) $(VENV)/bridge/0.6.2 megatron-bridge==0.6.2
 	touch $@
