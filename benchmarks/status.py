@@ -43,7 +43,8 @@ def train(home: Path, items: int) -> None:
     )
     model = transformers.LlamaForCausalLM(config).to(torch.bfloat16)
     model.save_pretrained(home / "base")
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         dcp.save(model.state_dict(), checkpoint_id=home / "first", no_dist=True)
     for iteration in range(1, items + 1):
         shutil.copytree(home / "first", home / f"runs/dense/iter_{iteration:07d}")

@@ -91,8 +91,11 @@ def image_digest(container: Container) -> str:
     """Of the image as this node has it now."""
     if container.image_is_file:
         require_image(container)
+        digest = hashlib.sha256()
         with open(container.image, "rb") as file:
-            return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return f"sha256:{digest.hexdigest()}"
     inspect = [container.runtime, "image", "inspect", "--format={{.Id}}", container.image]
     if subprocess.run(inspect, capture_output=True).returncode:
         subprocess.run([container.runtime, "pull", "--quiet", container.image])

@@ -5,7 +5,6 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from ckptjobs import jobs
 from ckptjobs.batch import container, provenance, worker
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.ledger import Ending
-from ckptjobs.core import storage
+from ckptjobs.core import interpreter, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.trainers.save import Save
 
@@ -120,7 +119,7 @@ class Launch:
             words = ["srun", "--export=ALL", "--kill-on-bad-exit=1", f"--ntasks={self._ranks}"]
             words.append(f"--cpus-per-task={item.run.slurm.cpus}")  # srun does not inherit this
         if not box:
-            return [*words, sys.executable, "-P"]
+            return [*words, *interpreter.PYTHON]
         read = [self._home, *map(storage.real, item.variant.folders.values())]
         written = [storage.real(item.output).parent, *([_hub_home()] if item.variant.uses_hub else [])]
         for folder in written:

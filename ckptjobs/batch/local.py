@@ -3,7 +3,6 @@
 import os
 import shlex
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,7 +14,7 @@ from ckptjobs.batch import attempts, container
 from ckptjobs.batch.ledger import Ledger, Note, note_path
 from ckptjobs.batch.rows import Row
 from ckptjobs.batch.task import Task, outside_any_job, sharing_claim
-from ckptjobs.core import signals
+from ckptjobs.core import interpreter, signals
 
 _NO_TIME_LIMIT = 100 * 365 * 24 * 60  # minutes; the executor must have some limit
 
@@ -38,7 +37,7 @@ def converting(ledger: Ledger, row: Row) -> Iterator[None]:
     logs = ledger.logs(record.batch)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")  # the executor would hide every GPU
     gpus = ["-u", "CUDA_VISIBLE_DEVICES"] if visible is None else [f"CUDA_VISIBLE_DEVICES={visible}"]
-    executor = LocalExecutor(logs, python=shlex.join(["env", *gpus, sys.executable, "-P"]))
+    executor = LocalExecutor(logs, python=shlex.join(["env", *gpus, *interpreter.PYTHON]))
     executor.update_parameters(timeout_min=_NO_TIME_LIMIT, stderr_to_stdout=True)
     with sharing_claim(ledger.live, record.attempt):
         ledger.put(record)

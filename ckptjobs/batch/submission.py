@@ -24,12 +24,12 @@ from ckptjobs.batch.manifest import Manifest, digest
 from ckptjobs.batch.rows import Row
 from ckptjobs.batch.settings import Slurm
 from ckptjobs.batch.task import Task, outside_any_job
-from ckptjobs.core import exits
+from ckptjobs.core import exits, interpreter
 from ckptjobs.core.errors import log
 from ckptjobs.trainers.save import order
 
 _MOST_TIMEOUTS = 10
-_PYTHON = f"exec {shlex.quote(sys.executable)} -P"  # Slurm warns the batch script's process of the time limit
+_PYTHON = f"exec {shlex.join(interpreter.PYTHON)}"  # Slurm warns the batch script's process of the time limit
 _PASSING = ("unable to contact", "timed out", "temporarily", "limit")
 
 

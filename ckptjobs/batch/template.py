@@ -6,7 +6,8 @@ import string
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from ckptjobs.batch.document import Node
 from ckptjobs.core import storage

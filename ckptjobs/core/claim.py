@@ -15,8 +15,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
+from typing_extensions import Self
 from xxhash import xxh64_hexdigest
 
 from ckptjobs.core import storage

@@ -25,7 +25,8 @@ def replaced(values: Shape, axis: int, value: int) -> Shape:
 
 
 def along(array: Array, axis: int, start: int, stop: int) -> Array:
-    return array[(*[slice(None)] * axis, slice(start, stop))]
+    index = (*[slice(None)] * axis, slice(start, stop))
+    return array[index]
 
 
 def _window(array: Array, start: Shape, shape: Shape) -> Array:

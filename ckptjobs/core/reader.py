@@ -5,9 +5,10 @@ import resource
 import threading
 from collections.abc import Hashable
 from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ckptjobs.core import storage

@@ -46,7 +46,8 @@ def _harmless_run() -> re.Pattern[bytes]:
         if size >= 0 and op.name not in _STEPPED_THROUGH:
             by_size[size] = by_size.get(size, b"") + re.escape(bytes([code]))
     fixed_size = [b"[%s].{%d}" % (codes, size) for size, codes in sorted(by_size.items())]
-    return re.compile(b"(?:%s)*+" % b"|".join([_SHAPE_AS_ARGUMENT, *fixed_size, _SMALL_PUT]), re.DOTALL)
+    harmless = b"|".join([_SHAPE_AS_ARGUMENT, *fixed_size, _SMALL_PUT])
+    return re.compile(b"(?:%s){0,1000}" % harmless, re.DOTALL)  # bounded, as `re` keeps a frame for each repeat
 
 
 def _after_argument(op: pickletools.OpcodeInfo, data: bytes, position: int) -> int:

@@ -12,7 +12,9 @@ import pickle
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
+
+from typing_extensions import Self
 
 from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal

@@ -1,9 +1,10 @@
 """Convert any checkpoint that we know to Hugging Face's, Megatron's or DCP's layout, in one pass."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import model_validator
+from typing_extensions import Self
 
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.options import Flags, Folder, IterationOption, ModelName, flag

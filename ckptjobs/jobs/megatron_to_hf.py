@@ -1,8 +1,9 @@
 """Convert a Megatron checkpoint to a Hugging Face folder. Megatron's own flags are accepted too, and checked."""
 
-from typing import Annotated, Self
+from typing import Annotated
 
 from pydantic import model_validator
+from typing_extensions import Self
 
 from ckptjobs.core.options import Flags, Folder, IterationOption, ModelName, Renamed
 from ckptjobs.core.patterns import Patterns

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
+from typing_extensions import Self
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import Folder, ModelName, flag

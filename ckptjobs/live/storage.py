@@ -117,7 +117,8 @@ class _Foreign(Storage):
         try:
             self._reader.read_data(plan, catcher).wait()
         except Exception as error:
-            error.add_note(f"while reading {name} from {self.where}")
+            notes = vars(error).setdefault("__notes__", [])  # `add_note`, which Python 3.10 lacks
+            notes.append(f"while reading {name} from {self.where}")
             raise
         return catcher
 

@@ -1,7 +1,7 @@
 """What can be checked without a runtime: the image's lock, and the lines for the runtimes that CI lacks."""
 
 import os
-import tomllib
+from importlib.metadata import requires
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -19,9 +19,8 @@ def pins(name):
 def test_the_image_has_the_tested_version_of_every_dependency():
     image, tested = pins("containers/requirements.lock"), pins("requirements.lock")
     assert {name: tested.get(name, version) for name, version in image.items()} == image
-    for line in tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]:
-        wanted = Requirement(line)
-        assert image[canonicalize_name(wanted.name)] in wanted.specifier
+    for wanted in map(Requirement, requires("ckptjobs")):
+        assert wanted.marker or image[canonicalize_name(wanted.name)] in wanted.specifier
 
 
 def test_docker_runs_as_the_user_with_the_jobs_gpus_alone(tmp_path):

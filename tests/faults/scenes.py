@@ -47,7 +47,8 @@ def _load_dcp(folder):
     entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     tensors = {name: entry for name, entry in entries.items() if isinstance(entry, dcp.TensorStorageMetadata)}
     loaded = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in tensors.items()}
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         dcp.load(loaded, checkpoint_id=folder, no_dist=True)
     return loaded
 

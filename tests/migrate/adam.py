@@ -37,7 +37,8 @@ def state_of(model, optimizer, **options):
 
 def resume(model, optimizer, folder):
     state = state_of(model, optimizer)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         dcp.load(state, checkpoint_id=folder)
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     return optimizer

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from ckptjobs.core import exits
+from ckptjobs.core import exits, interpreter
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.execute import Context, execute
 from ckptjobs.core.plan import Plan
@@ -77,9 +77,10 @@ def _with_children(options: Options) -> Iterator[Team]:
         children = []
         for rank in range(1, options.nproc):
             order = json.dumps([options.recorded(), _Place(rank, options.nproc, rank, meeting)])
-            words, pipe = [sys.executable, "-P", "-m", __name__, order], subprocess.PIPE
+            words, pipe = [*interpreter.PYTHON, "-m", __name__, order], subprocess.PIPE
             # Ctrl-C is for this process alone. A child ends when its standard input does, however we die.
-            children.append(stack.enter_context(subprocess.Popen(words, stdin=pipe, stdout=pipe, process_group=0)))
+            child = subprocess.Popen(words, stdin=pipe, stdout=pipe, start_new_session=True)
+            children.append(stack.enter_context(child))
             stack.callback(children[-1].kill)
         for rank, child in enumerate(children, 1):
             if not (child.stdout and child.stdout.read(1)):

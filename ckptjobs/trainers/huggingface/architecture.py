@@ -32,7 +32,8 @@ def refusing(where: str, failure: str, fix: str) -> Iterator[None]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             yield
     except (Refusal, MemoryError):
         raise

@@ -63,7 +63,8 @@ def owners_of(
         for number, parameter in paired(numbers, group, "entries"):
             if type(number) is not int or (*inner, "state", number) in homes:
                 raise refuse("its parameters are not numbered one by one")
-            homes[*inner, "state", number] = parameter
+            home = (*inner, "state", number)
+            homes[home] = parameter
         if _MASTERS in optimizer:
             masters = optimizer[_MASTERS]
             masters = masters[index] if isinstance(masters, list) and index < len(masters) else None
