@@ -10,7 +10,7 @@ from ckptjobs.core import VERSION as __version__
 from ckptjobs.core.errors import Difference, Refusal
 
 if TYPE_CHECKING:
-    from ckptjobs.api import convert, update_checkpoint
+    from ckptjobs.api import convert, diff, inspect, update_checkpoint, verify
     from ckptjobs.live.broadcast import rank0_load_and_broadcast_weights
     from ckptjobs.live.permute import permute_qkv
     from ckptjobs.tools.checkpoint import open_checkpoint
@@ -20,15 +20,17 @@ __all__ = [
     "Refusal",
     "__version__",
     "convert",
+    "diff",
+    "inspect",
     "open_checkpoint",
     "permute_qkv",
     "rank0_load_and_broadcast_weights",
     "update_checkpoint",
+    "verify",
 ]
 
 _HOMES = {
-    "convert": "api",
-    "update_checkpoint": "api",
+    **dict.fromkeys(["convert", "diff", "inspect", "update_checkpoint", "verify"], "api"),
     "open_checkpoint": "tools.checkpoint",
     "permute_qkv": "live.permute",
     "rank0_load_and_broadcast_weights": "live.broadcast",

@@ -30,13 +30,14 @@ _MANIFEST = {
 _TOOLS = {
     "inspect": "describe a checkpoint from its headers",
     "diff": "compare two checkpoints tensor by tensor",
-    "verify": "check an output against its receipt",
+    "verify": "check an output, or all of a manifest's, against the receipt",
     "families": "list the Megatron model families, or print one as YAML",
 }
 COMMANDS = {
     **{name: jobs.module_name(name) for name in jobs.JOBS},
     **{name: f"ckptjobs.batch.commands.{name}" for name in _MANIFEST},
     **{name: f"ckptjobs.tools.{name}" for name in _TOOLS},
+    "verify": "ckptjobs.batch.commands.verify",  # it takes a manifest too
 }
 
 

@@ -39,6 +39,10 @@ class Row:
         return self.state in BAD and not self.skipped
 
     @property
+    def should_have_output(self) -> bool:
+        return self.published is not None
+
+    @property
     def given_up(self) -> bool:
         """No job will come for it."""
         return self.state == "pruned" or (self.state == "missed" and self.skipped)

@@ -24,7 +24,7 @@ from ckptjobs.core.sources import SourceFile, require_unchanged, watching
 
 @dataclass(frozen=True)
 class Context:
-    """What a manifest adds to a job."""
+    """What a manifest, or a caller in Python, adds to a job."""
 
     share: tuple[int, int] | None = None
     """(task, tasks): write only this task's units and publish nothing. A later run without it publishes."""
@@ -32,6 +32,10 @@ class Context:
     """Goes into the receipt."""
     before_publishing: Callable[[Path], None] | None = None
     """Sees the whole new output, receipt and all, in its staging folder. If it raises, nothing is published."""
+    tell: Callable[[str], None] = print
+    """Takes what the job has to say to its user, such as the flags to train with."""
+    foreseen: Callable[[Plan], None] = lambda plan: None
+    """Takes the plan of a dry run, once all checks have passed."""
 
 
 def share_of(units: Sequence[Unit], task: int, tasks: int) -> list[Unit]:
@@ -76,11 +80,10 @@ def _require_space(folder: Path, needed: int) -> None:
         raise OSError(errno.ENOSPC, cause, str(folder))
 
 
-def _print_files(plan: Plan, output: Path) -> None:
-    for file in plan.files:
-        print(f"{in_units(file.size):>10}  {file.name}")
+def _listing(plan: Plan, output: Path) -> str:
+    lines = [f"{in_units(file.size):>10}  {file.name}" for file in plan.files]
     total = sum(map(unit_size, plan.units))
-    print(f"{in_units(total):>10}  would be written to {output} ({total} bytes)")
+    return "\n".join([*lines, f"{in_units(total):>10}  would be written to {output} ({total} bytes)"])
 
 
 def _resume_key(job: str, options: JobOptions, plan: Plan, inputs: Sequence[SourceFile]) -> str:
@@ -146,7 +149,8 @@ def execute(
     replace.require_apart(replacement.output, [*replacement.sources, *(file.path for file in inputs)])
     replacement.require_allowed()
     if options.dry_run:
-        _print_files(plan, output)
+        context.foreseen(plan)
+        context.tell(_listing(plan, output))
         return None
 
     key = _resume_key(job, options, plan, inputs)
@@ -162,7 +166,7 @@ def execute(
         require_unchanged(inputs)
         if context.share:
             return None
-        made = Receipt(job, options.recorded(), plan.source, _written_files(plan, stage), plan.details, context.batch)
+        made = Receipt(job, options.recorded(), plan.source, _written_files(plan, stage), plan.account, context.batch)
         made.write(stage.new)
         if context.before_publishing:
             context.before_publishing(stage.new)
@@ -171,5 +175,5 @@ def execute(
     total = in_units(sum(map(unit_size, plan.units)))
     log.info("%s: wrote %s in %d files in %.1f s", output, total, len(made.files), time.monotonic() - began)
     if plan.advice:
-        print(plan.advice)
+        context.tell(plan.advice)
     return made

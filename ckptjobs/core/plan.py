@@ -77,5 +77,10 @@ class Plan:
     """Printed once the output is in place."""
 
     @property
+    def account(self) -> dict[str, object]:
+        """The receipt's `details`."""
+        return {**self.details, "advice": self.advice} if self.advice else dict(self.details)
+
+    @property
     def files(self) -> list[File]:
         return [file for unit in self.units for file in unit]

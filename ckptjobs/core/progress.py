@@ -1,5 +1,6 @@
 """Progress in bytes: a bar on a terminal, and an occasional plain line in a log."""
 
+import logging
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ _SECONDS_A_LINE = 30
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Gives a function that any thread calls with the bytes that it has just finished."""
     bar = None
-    if sys.stderr is not None and sys.stderr.isatty():
+    if log.isEnabledFor(logging.INFO) and sys.stderr is not None and sys.stderr.isatty():
         from tqdm import tqdm
 
         bar = tqdm(desc=label, total=total, unit="B", unit_scale=True, leave=False)

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
-from ckptjobs.core import engine, exits, options
+from ckptjobs.core import engine, exits, options, receipt, storage
 from ckptjobs.core.errors import Corrupt, Refusal, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.progress import progress
 from ckptjobs.core.reader import Reader
-from ckptjobs.core.values import gap
+from ckptjobs.core.values import cast, gap
 from ckptjobs.models import fp8
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.adam import SLOTS, Optimizer
@@ -35,6 +35,9 @@ class Options(options.Options):
     """The model whose names both are compared under. Needed where their formats differ and neither has a config."""
     prefix: str | None = None
     """What the model's names begin with in an FSDP checkpoint that holds several models."""
+    cast: bool = False
+    """First cast A's floating-point tensors to B's dtypes, as a conversion would. If only A has a receipt, it is the
+    output, and B is cast."""
     optimizer: bool = False
     """Compare Adam's masters, moments, step and hyperparameters, in place of the weights that were trained."""
     trust_remote_code: bool = False
@@ -90,7 +93,7 @@ def _origin(chosen: Options, sides: Sequence[Checkpoint], trainers: Sequence[Tra
     if model is None and one.state.weights.keys().isdisjoint(other.state.weights):
         cause = f"its tensors ({one.format}) are named otherwise than those of {chosen.b} ({other.format})"
         raise Refusal(chosen.a, cause, "Pass --origin-hf-dir, to compare both under Hugging Face's names.")
-    return model and Origin(model, chosen.trust_remote_code)
+    return Origin(model, chosen.trust_remote_code) if model else None
 
 
 def _ties(origin: Origin, uneven: set[str], alike: bool) -> Mapping[str, str]:
@@ -121,7 +124,7 @@ def _optimizer(side: Checkpoint, origin: Origin | None, prefix: str | None) -> O
 
 def _slots(optimizer: Optimizer, copies: Container[str]) -> dict[str, Lazy]:
     """As `NAME:exp_avg`. What is not trained has its own name, and is in float32."""
-    tensors = {}
+    tensors: dict[str, Lazy] = {}
     for name, master in optimizer.slots["master"].items():
         if name in copies or is_derived(name, master):
             continue
@@ -182,8 +185,18 @@ def _unfinished_checks(reader: Reader) -> Iterator[Finding]:
             yield Finding(error.where, "corrupt", error.cause)
 
 
+def _cast_like(source: dict[str, Lazy], output: Mapping[str, Lazy]) -> None:
+    for name in source.keys() & output.keys():
+        if source[name].dtype.floating and output[name].dtype.floating:
+            source[name] = cast(source[name], output[name].dtype, name, check=False)
+
+
 def _findings(chosen: Options) -> tuple[int, list[Finding]]:
     sides, (ours, theirs), besides = _under_one_naming(chosen)
+    if chosen.cast:
+        a_is_ours, b_is_ours = (storage.is_file(path / receipt.NAME) for path in (chosen.a, chosen.b))
+        source, output = (theirs, ours) if a_is_ours and not b_is_ours else (ours, theirs)
+        _cast_like(source, output)
     pairs = [(name, ours.get(name), theirs.get(name), "values") for name in ours | theirs]
     count = len(pairs)
     for letter, side in zip("AB", sides, strict=True):
@@ -203,16 +216,22 @@ def _findings(chosen: Options) -> tuple[int, list[Finding]]:
     return count, sorted(found, key=Finding.badness)
 
 
-def main(chosen: Options) -> int:
+def compared(chosen: Options) -> dict[str, Any]:
     try:
         count, found = _findings(chosen)
     except Corrupt as error:  # found on opening, so nothing can be compared
         count, found = 0, [Finding(error.where, "corrupt", error.cause)]
+    rows = [asdict(one) | ({"largest": None} if one.largest == math.inf else {}) for one in found]
+    return {"equal": not found, "tensors": count, "differences": rows}
+
+
+def main(chosen: Options) -> int:
+    result = compared(chosen)
+    count, found = result["tensors"], result["differences"]
     if chosen.json_:
-        rows = [asdict(one) | ({"largest": None} if one.largest == math.inf else {}) for one in found]
-        print(json.dumps({"equal": not found, "tensors": count, "differences": rows}, indent=2))
+        print(json.dumps(result, indent=2))
     else:
         for one in found:
-            print(f"{one.name}: {one.detail}")
+            print(f"{one['name']}: {one['detail']}")
         print(f"{len(found)} differences in {count} tensors" if found else f"all {count} tensors are equal")
     return exits.FAILED if found else exits.DONE

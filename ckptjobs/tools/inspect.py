@@ -66,7 +66,7 @@ def _optimizer_row(facts: dict[str, Any]) -> str:
     return f"{size}, Adam{form} at step {optimizer['step']}; `ckptjobs migrate` can move it"
 
 
-def _facts(chosen: Options) -> dict[str, Any]:
+def facts_of(chosen: Options) -> dict[str, Any]:
     trainer, found = runs.open_any(chosen.path, chosen.iteration)
     described = found.describe()
     model = described.model
@@ -93,7 +93,7 @@ def _facts(chosen: Options) -> dict[str, Any]:
     }
     if chosen.tensors:
         names = sorted(model, key=natural)
-        facts["tensors"] = [{"name": n, "dtype": model[n].dtype.name, "shape": model[n].shape} for n in names]
+        facts["tensors"] = [{"name": n, "dtype": model[n].dtype.name, "shape": [*model[n].shape]} for n in names]
     return facts
 
 
@@ -119,7 +119,7 @@ def _show(facts: dict[str, Any]) -> None:
 
 
 def main(chosen: Options) -> int:
-    facts = _facts(chosen)
+    facts = facts_of(chosen)
     if chosen.json_:
         print(json.dumps(facts, indent=2))
     else:

@@ -1,13 +1,13 @@
 """Check an output's files against its receipt, and on request its values and that it loads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 
-from ckptjobs.core import engine, options, receipt, storage
+from ckptjobs.core import engine, receipt, storage
 from ckptjobs.core.errors import Corrupt, Difference, Refusal, log, some
 from ckptjobs.core.progress import progress
 from ckptjobs.core.reader import Reader
@@ -18,17 +18,13 @@ from ckptjobs.trainers.huggingface import folder as hf
 from ckptjobs.trainers.huggingface.origin import open_model
 
 
-class Options(options.Options):
-    example = "hf/dense --values"
-
-    output: Annotated[options.Folder, options.Positional]
-    """A folder that ckptjobs wrote."""
-    values: bool = False
-    """Also look for NaN and infinite values, and for weights that all equal the origin's."""
-    load: bool = False
-    """Also load it in transformers and run a forward pass, on a GPU if there is one."""
-    trust_remote_code: bool = False
-    """Let the model's own Python code run for --load."""
+@dataclass(frozen=True)
+class Findings:
+    files: int
+    """How many the receipt lists."""
+    faults: list[str]
+    added: list[str]
+    """Files that came later, and are not checked."""
 
 
 def _file_faults(folder: Path, written: receipt.Receipt) -> list[str]:
@@ -68,14 +64,14 @@ def _value_faults(folder: Path, written: receipt.Receipt) -> Iterator[str]:
         yield f"every tensor equals that of the origin {name}, so training has changed nothing"
 
 
-def check(folder: Path, *, values: bool, load: bool, trust_remote_code: bool | None = None) -> None:
-    """Raise `Difference` with all that is wrong. Code is trusted as the receipt says, unless the caller says."""
+def examine(folder: Path, *, values: bool, load: bool, trust_remote_code: bool | None = None) -> Findings:
+    """Code is trusted as the receipt says, unless the caller says."""
     try:
         written = receipt.read(folder, checked=True)
     except Corrupt as error:
-        raise Difference(str(error)) from None
+        return Findings(0, [f"{error.where}: {error.cause}"], [])
     if written is None:
-        raise Refusal(folder, f"it has no {receipt.NAME}", "Name a folder that ckptjobs wrote.")
+        raise Refusal(folder, f"it has no {receipt.NAME}", "Name a folder that ckptjobs wrote, or a manifest.")
     if added := [name for name in storage.files_under(folder) if name not in written.files and name != receipt.NAME]:
         log.info("%s: these files were added later, and are not checked: %s", folder, some(added))
     faults = _file_faults(folder, written)
@@ -88,15 +84,17 @@ def check(folder: Path, *, values: bool, load: bool, trust_remote_code: bool | N
 
         trusted = written.options.get("trust_remote_code") if trust_remote_code is None else trust_remote_code
         faults += forward_faults(hf.Model(folder), bool(trusted))
-    if faults:
-        raise Difference("\n  ".join([f"{folder}: it fails the check:", *faults]))
-    sound = "; values are sound" if values else ""
-    log.info("%s: %d files are as they were written%s", folder, len(written.files), sound)
+    if not faults:
+        sound = "; values are sound" if values else ""
+        log.info("%s: %d files are as they were written%s", folder, len(written.files), sound)
+    return Findings(len(written.files), faults, added)
 
 
-def main(chosen: Options) -> int:
-    names = storage.names(chosen.output)
-    if chosen.load and receipt.NAME in names and hf.CONFIG not in names:
-        raise Refusal(chosen.output, "it is no Hugging Face model, so transformers cannot load it", "Leave out --load.")
-    check(chosen.output, values=chosen.values, load=chosen.load, trust_remote_code=chosen.trust_remote_code)
-    return 0
+def complaint(folder: Path | str, faults: Sequence[str]) -> str:
+    return "\n  ".join([f"{folder}: it fails the check:", *faults])
+
+
+def check(folder: Path, *, values: bool, load: bool) -> None:
+    """Raise `Difference` with all that is wrong."""
+    if faults := examine(folder, values=values, load=load).faults:
+        raise Difference(complaint(folder, faults))

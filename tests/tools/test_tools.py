@@ -224,3 +224,38 @@ def test_open_checkpoint_slices_as_torch_does(root, name):
     for index in [20, (1, 2, 3)]:
         with pytest.raises(IndexError):
             tensors[key][index]
+
+
+@pytest.mark.parametrize(("saved", "dtype"), [(torch.float32, "bfloat16"), (torch.bfloat16, "float32")])
+def test_diff_after_a_cast_finds_nothing_in_a_right_one_and_one_bit_in_a_wrong_one(root, tmp_path, saved, dtype):
+    weights = {name: (tensor.float() * 1.001).to(saved) for name, tensor in hf_weights(root / "trained").items()}
+    source, out = save_dcp(weights, tmp_path / "in"), tmp_path / "out"
+    ok("convert", source, out, origin_hf_dir=root / "origin", dtype=dtype)
+    assert len(ckptjobs.diff(source, out)["differences"]) == 30
+    ok("diff", source, out, cast=True)
+    ok("diff", out, source, cast=True)
+
+    made = {name: tensor.to(getattr(torch, dtype)) for name, tensor in weights.items()}
+    made["model.norm.weight"].view(torch.uint8)[0] ^= 1
+    save_file(made, out / "model.safetensors")
+    for sides in ((source, out), (out, source)):
+        assert [row["name"] for row in ckptjobs.diff(*sides, cast=True)["differences"]] == ["model.norm.weight"]
+
+
+def test_python_gets_values_and_nothing_is_printed(root, tmp_path, capfd):
+    out = tmp_path / "out"
+    job = {"input_dir": root / "trained", "output_dir": out, "target_tp": 2}
+    foreseen = ckptjobs.convert("hf-to-megatron", **job, dry_run=True)
+    assert not out.exists()
+    made = ckptjobs.convert("hf-to-megatron", **job)
+    facts = ckptjobs.inspect(out, tensors=True)
+    assert ckptjobs.diff(out, root / "trained") == {"equal": True, "tensors": 30, "differences": []}
+    assert ckptjobs.verify(out)["ok"]
+    assert capfd.readouterr() == ("", "")
+
+    assert foreseen["files"] == {name: {"size": (out / name).stat().st_size} for name in made["files"]}
+    assert foreseen["size"] == sum(entry["size"] for entry in made["files"].values())
+    assert "--num-layers 3" in json.loads((out / "ckptjobs.json").read_text())["details"]["advice"]
+    assert facts == as_json("inspect", out, tensors=True)
+    (out / "latest_checkpointed_iteration.txt").unlink()
+    assert ckptjobs.verify(out)["faults"] == ["latest_checkpointed_iteration.txt is missing"]

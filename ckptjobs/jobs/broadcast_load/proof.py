@@ -76,8 +76,8 @@ def prove(team: Team, state: Mapping[str, torch.Tensor], saved: Mapping[str, Laz
     team.each(judge)
 
 
-def load_and_prove(origin: str, trust_remote_code: bool, orders: Orders, saved: Mapping[str, Lazy], team: Team) -> None:
-    """`saved` matters on rank 0 alone, which prints the report."""
+def load_and_prove(origin: str, trust_remote_code: bool, orders: Orders, saved: Mapping[str, Lazy], team: Team) -> str:
+    """`saved` matters on rank 0 alone, which gives the report."""
     mesh = init_device_mesh(team.device.type, (team.size,))
     state = team.each(lambda: _empty_shards(origin, trust_remote_code, orders, team, mesh))
     began = time.monotonic()
@@ -86,9 +86,12 @@ def load_and_prove(origin: str, trust_remote_code: bool, orders: Orders, saved: 
     loaded = time.monotonic()
     prove(team, state, saved)
     peaks = team.gather(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
-    if not team.rank:
-        size, shard = sum(t.nbytes for t in saved.values()), sum(local_of(t).nbytes for t in state.values())
-        others = f", and at most {in_units(max(peaks[1:]))} on the others" if peaks[1:] else ""
-        print(f"loaded {len(state)} tensors ({in_units(size)}) on {team.size} ranks in {loaded - began:.2f} s")
-        print(f"every rank holds the checkpoint's bytes, proved in {time.monotonic() - loaded:.2f} s")
-        print(f"peak memory: {in_units(peaks[0])} on rank 0, whose shard is {in_units(shard)}{others}", flush=True)
+    if team.rank:
+        return ""
+    size, shard = sum(t.nbytes for t in saved.values()), sum(local_of(t).nbytes for t in state.values())
+    others = f", and at most {in_units(max(peaks[1:]))} on the others" if peaks[1:] else ""
+    return (
+        f"loaded {len(state)} tensors ({in_units(size)}) on {team.size} ranks in {loaded - began:.2f} s\n"
+        f"every rank holds the checkpoint's bytes, proved in {time.monotonic() - loaded:.2f} s\n"
+        f"peak memory: {in_units(peaks[0])} on rank 0, whose shard is {in_units(shard)}{others}"
+    )

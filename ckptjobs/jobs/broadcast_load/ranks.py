@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -110,7 +111,8 @@ def _lead(options: Options, context: Context, waiting: Team | None) -> Receipt |
         with ExitStack() as stack:
             team, waiting = waiting or stack.enter_context(_with_children(options)), None
             orders = team.lead(lambda: prepared[0].orders)
-            load_and_prove(options.origin_hf_dir, options.trust_remote_code, orders, prepared[0].tensors, team)
+            report = load_and_prove(options.origin_hf_dir, options.trust_remote_code, orders, prepared[0].tensors, team)
+            context.tell(report)
 
     try:
         receipt = execute(_JOB, options, plan, context, load)
@@ -121,7 +123,8 @@ def _lead(options: Options, context: Context, waiting: Team | None) -> Receipt |
     if waiting:
         waiting.lead(lambda: None)
     if options.dry_run and not options.output_dir:
-        print(f"{len(prepared[0].tensors)} tensors would be loaded on {prepared[0].plan.details['ranks']} ranks")
+        context.foreseen(replace(prepared[0].plan, units=()))
+        context.tell(f"{len(prepared[0].tensors)} tensors would be loaded on {prepared[0].plan.details['ranks']} ranks")
     return receipt
 
 
