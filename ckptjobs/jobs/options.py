@@ -148,9 +148,8 @@ class FromMegatron(WithFamily):
     def with_megatron_choices(self, selection: Selection) -> Selection:
         """This reads the family's file."""
         family = self.own_family()
-        return replace(
-            selection, family=family, glu_rows=self.glu_rows, model_type=self.model_type, tokenizer=self.tokenizer
-        )
+        model_type = None if self.model_type == "GPT" else self.model_type  # as Megatron's own converter is told
+        return replace(selection, family=family, glu_rows=self.glu_rows, model_type=model_type, tokenizer=self.tokenizer)
 
 
 class MegatronDegrees(WithFamily):

@@ -65,7 +65,8 @@ def test_a_full_megatron_command_line_is_accepted(trained, run):
         --num-query-groups 2 --kv-channels 10 --swiglu --normalization RMSNorm --norm-epsilon 1e-6 --rotary-base 10000
         --position-embedding-type rope --disable-bias-linear --untie-embeddings-and-output-weights --bf16 --seed -1
         --tensor-model-parallel-size 8 --num-workers 2 --vocab-file v.json --save elsewhere --ckpt-format torch_dist
-        --spec a.b c --moe-layer-freq [0]*1+[1]*2 --a-flag-of-some-fork 3"""
+        --spec a.b c --moe-layer-freq [0]*1+[1]*2 --a-flag-of-some-fork 3 --tokenizer-type HuggingFaceTokenizer
+        --tokenizer-model org/name --model-type GPT"""
     result = trained().assert_converts(save_megatron(trained().model, run, args=None), *line.split())
     assert "warning" not in result.err
 

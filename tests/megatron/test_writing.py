@@ -194,7 +194,7 @@ KEY = "model.layers.1.self_attn.k_proj.weight"
         ({"num_key_value_heads": 4}, None, "k_proj"),
         ({"vocab_size": 100}, None, "embed_tokens"),
         ({"hidden_act": "gelu"}, None, "hidden_act"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, None, "mxfp4"),
+        ({"quantization_config": {"quant_method": "gptq"}}, None, "gptq"),
     ],
 )
 def test_a_model_that_its_config_does_not_describe_is_refused(hf, tmp_path, config, edit, mention):

@@ -11,8 +11,10 @@ from ckptjobs.core.dtypes import BFLOAT16, FLOAT32
 from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.patterns import Patterns
 from ckptjobs.core.receipt import Source
+from ckptjobs.models.families import model_types
 from ckptjobs.trainers.huggingface import adapters, config, fitting, precision, run_settings
 from ckptjobs.trainers.huggingface.adapters import LoraChoice
+from ckptjobs.trainers.huggingface.folder import Model
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import RIGHT_ORIGIN, Origin, open_model
 from ckptjobs.trainers.state import State, Tensors
@@ -53,18 +55,24 @@ def origin_for(
 ) -> Origin:
     """The origin that the user named, or else the model that the trainer described beside its weights."""
     selection = selection or Selection()
-    is_described = bool(selection.model_type or selection.tokenizer)
-    if name and is_described:
-        cause = "--model-type and --tokenizer are for a run that has no origin, and this is one"
-        raise Refusal(name, cause, "Leave out the origin, or those options.")
     model = open_model(name) if name else None
-    if model is None and not is_described:
+    if model is not None:
+        _require_no_rival(model, selection)
+    elif not (selection.model_type or selection.tokenizer):
         model = run_settings.saved_model(checkpoint.surroundings)
     model = model or checkpoint.derived_model(selection, vocab_size)
     if model is None:
         cause = "it has no config.json of a Hugging Face model, and no origin was named"
         raise Refusal(checkpoint.save.folder, cause, "Pass --origin-hf-dir: the model that training began from.")
     return Origin(model, trust_remote_code, vocab_size)
+
+
+def _require_no_rival(origin: Model, selection: Selection) -> None:
+    """Other converters have a --model-type too. A value that names no family of ours is theirs, and is passed over."""
+    is_other_type = selection.model_type in model_types() and selection.model_type != origin.config.get("model_type")
+    if is_other_type or selection.tokenizer:
+        cause = "--model-type and --tokenizer are for a run that has no origin, and this is one"
+        raise Refusal(origin.name, cause, "Leave out the origin, or those options.")
 
 
 def export(checkpoint: Checkpoint, origin: Origin, selection: Selection, changes: Changes) -> Export:

@@ -102,8 +102,8 @@ def _complete(given: Mapping[str, Any], where: str) -> Args:
         raise Refusal(where, cause, "Name the origin with --origin-hf-dir, or add the model's Megatron flags.")
     present = {name: value for name, value in given.items() if value is not None}
     args = as_meant({**_MEGATRONS_DEFAULTS, "group_query_attention": False, "kv_channels": None, **present})
-    if args.get("moe_router_num_groups", 1) == 1:
-        args["moe_router_num_groups"] = False
+    if args.get("moe_router_num_groups") == 1:
+        del args["moe_router_num_groups"]  # as a family's settings have it
     args.setdefault("ffn_hidden_size", 4 * args["hidden_size"])
     args.setdefault("moe_ffn_hidden_size", args["ffn_hidden_size"])
     if type(args.get("mamba_head_dim")) is int and args["mamba_head_dim"] > 0:
@@ -145,6 +145,7 @@ def _tried(family: Family, args: Args, given: Mapping[str, Any], weights: Mappin
 
 def _inexpressible(model: Model, args: Args) -> list[str]:
     wanted = checks.comparable(as_meant(model.args))
+    args = {"moe_router_num_groups": 1, **args}
     faults = [
         f"{name} ({checks.shown(args[name])}, where it would have {checks.shown(value)})"
         for name, value in wanted.items()

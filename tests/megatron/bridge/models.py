@@ -64,6 +64,33 @@ _EARS |= {"max_source_positions": 10, "output_dim": 32, "downsample_hidden_size"
 _MROPE = _rope(mrope_section=[2, 2, 2])
 _HALF_MROPE = _rope(mrope_section=[1, 1, 1], partial_rotary_factor=0.5)
 
+_QWEN4 = _DELTA_NET | _QWEN_MOE | {"hc_count": 3, "hc_lowrank": 13, "indexer_n_heads": 3, "indexer_kv_heads": 1}
+_QWEN4 |= {"indexer_head_dim": 14, "indexer_budget": 16, "indexer_compress_ratio": 2, "ple_layer_ids": [3]}
+_QWEN4 |= {"ple_embed_dim": 20, "heads_per_ngram": 2, "ngram_vocab_size_base": 11, "split_ngram_parts": 3}
+_QWEN4 |= {"make_ngram_vocab_size_divisible_by": 4}
+_MUSE = _TEXT | _WINDOWS | {"layer_rope_theta": [500.0, 0] * 2, "post_norm_eps": 1e-4, "qk_scale_factor": 1.7}
+_MUSE |= {"output_multiplier": 0.6, "final_logit_softcapping": 3.0}
+_SPARK = _MUSE | _MOE | {"num_local_experts": 6, "moe_hidden_size": 18, "residual_gate_temperature": 0.7}
+_MUSE_TOWER = _TOWER | {"pos_emb_height": 2, "pos_emb_width": 2}
+_MUSE_ADAPTER = {"out_hidden_size": 64, "projector_hidden_size": 22}
+_MUSE_EARS = {"patch_sizes": [2], "hidden_sizes": [6], "depths": [1], "num_hidden_layers": 1, "out_hidden_size": 32}
+_BEAM = _TEXT | _WINDOWS | _MOE | {"num_experts": 6, "n_group": 2, "topk_group": 1, "final_logit_softcapping": 3.0}
+_BEAM |= {"mlp_layer_types": ["dense"] + ["sparse"] * 3, "rope_parameters": _BASES | {"full_attention": None}}
+_MINIMAX = _TEXT | _rope(partial_rotary_factor=0.5) | {"rotary_dim": 6, "num_local_experts": 6}
+_MINIMAX |= {"num_experts_per_tok": 2, "dense_intermediate_size": 52, "shared_intermediate_size": 28}
+_MINIMAX |= {"mlp_layer_types": ["dense"] + ["sparse"] * 3, "index_n_heads": 4, "index_head_dim": 14}
+_MINIMAX |= {"layer_types": ["full_attention", "indexed_attention"] * 2}
+_GLM5 = {key: value for key, value in _INDEXED.items() if key != "rope_parameters"} | {"qk_rope_head_dim": 0}
+_GLM5 |= {"layer_types": ["linear_attention", "indexed_attention"] * 2, "hc_mult": 3, "index_kpool": 4}
+_GLM5 |= {"mlp_layer_types": ["dense"] + ["sparse"] * 3, "scoring_func": "sigmoid"}
+_GLM5["linear_attn_config"] = {"head_dim": 6, "num_heads": 4, "short_conv_kernel_size": 3, "gate_lower_bound": -5.0}
+_INKLING = _ENDS | _HEADS | _MOE | {f"swa_{name}": size for name, size in _HEADS.items()} | {"rms_norm_eps": 1e-3}
+_INKLING |= {"unpadded_vocab_size": 250, "d_rel": 3, "rel_extent": 7, "sliding_window_size": 5, "n_routed_experts": 6}
+_INKLING |= {"layer_types": ["hybrid_sliding", "hybrid"] * 2, "n_layers_per_attn_res_block": 2}
+_INKLING |= {"local_layer_ids": [0, 2], "n_shared_experts": 0, "use_gate_bias": True, "attn_res_normalize_values": True}
+_INKLING |= dict.fromkeys(("pre_norm_pre_affine", "final_norm_pre_affine", "q_bias", "o_bias"), False)
+_INKLING |= {"use_value_norm_no_gamma": True}
+
 
 def _with(text, tower, **outer):
     return {"text_config": text, "vision_config": tower, "tie_word_embeddings": text["tie_word_embeddings"], **outer}
@@ -410,5 +437,44 @@ BRIDGED = {
         (EP, PP),
         renamed=_V4_NAMES,
         more=_V4_MTP,
+    ),
+    "qwen4_exp_text": Bridged("qwen4_exp_text", "Qwen4ExpForCausalLM", "qwen", _QWEN4, _SPARSE),
+    "qwen4_exp": Bridged(
+        "qwen4_exp", "Qwen4ExpForConditionalGeneration", "qwen", _with(_QWEN4 | _HALF_MROPE, _QWEN3_5_TOWER), (TP,)
+    ),
+    "glm5_next": Bridged(
+        "glm5_next",
+        "Glm5NextForConditionalGeneration",
+        "glm5next",
+        _with(_GLM5, _QWEN_TOWER | {"image_size": 8, "projection_intermediate_size": 22}),
+    ),
+    "muse_glimmer": Bridged(
+        "muse_glimmer", "MuseGlimmerForConditionalGeneration", "muse_glimmer", _with(_MUSE, _MUSE_TOWER, **_MUSE_ADAPTER)
+    ),
+    "muse_spark_text": Bridged("muse_spark_text", "MuseSparkForCausalLM", "muse_spark_open", _SPARK, _SPARSE),
+    "muse_spark": Bridged(
+        "muse_spark",
+        "MuseSparkForConditionalGeneration",
+        "muse_spark_open",
+        _with(_SPARK, _MUSE_TOWER, audio_config=_MUSE_EARS, **_MUSE_ADAPTER),
+    ),
+    "beam": Bridged("beam", "BeamForCausalLM", "beam", _BEAM, _SPARSE),
+    "minimax_m3_vl": Bridged(
+        "minimax_m3_vl",
+        "MiniMaxM3SparseForConditionalGeneration",
+        "minimax_m3",
+        _with(_MINIMAX, _TOWER, projector_hidden_size=22),
+    ),
+    "inkling2": Bridged(
+        "inkling2",
+        "Inkling2ForConditionalGeneration",
+        "inkling",
+        _with(_INKLING, _TOWER | {"posemb_grid_size": 2, "projection_hidden_dim": 22, "text_hidden_size": 32}),
+    ),
+    "diffusion_gemma": Bridged(
+        "diffusion_gemma",
+        "DiffusionGemmaForBlockDiffusion",
+        "diffusion_gemma",
+        _with(_GEMMA4_MOE, _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 9}),
     ),
 }
