@@ -149,7 +149,9 @@ class FromMegatron(WithFamily):
         """This reads the family's file."""
         family = self.own_family()
         model_type = None if self.model_type == "GPT" else self.model_type  # as Megatron's own converter is told
-        return replace(selection, family=family, glu_rows=self.glu_rows, model_type=model_type, tokenizer=self.tokenizer)
+        return replace(
+            selection, family=family, glu_rows=self.glu_rows, model_type=model_type, tokenizer=self.tokenizer
+        )
 
 
 class MegatronDegrees(WithFamily):

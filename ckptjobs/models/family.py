@@ -9,6 +9,8 @@ from ckptjobs.models.formulas import Formula, Names
 
 EXPERT = "<expert>"
 """In a Hugging Face name, an expert's number."""
+SHARD = "<shard>"
+"""In a Hugging Face name, the number of a run of rows."""
 
 CutKind = Literal["whole", "rows", "columns", "gated_rows", "rows_if_local"]
 """How tensor parallelism cuts a tensor.
@@ -54,6 +56,8 @@ class Form:
     """There is a first axis of size 1."""
     unused: Mapping[str, str] = field(default_factory=dict)
     """Parts that are not here, and that Megatron never reads -> the part that fills them, or `zeros`."""
+    shards: Formula | None = None
+    """The rows lie in so many tensors, all but the last of one length."""
 
 
 @dataclass(frozen=True)
@@ -106,8 +110,8 @@ class Place:
     """It comes again for each `depth` of multi-token prediction."""
     values: Mapping[str, Formula]
     """These replace the family's here."""
-    copies: Mapping[str, str]
-    """Names under which some origins repeat a tensor of the main model, as `shared_head.head.weight` -> Megatron's."""
+    copies: Mapping[str, Template]
+    """Names under which Hugging Face repeats a tensor, as `shared_head.head.weight` -> Megatron's for the original."""
 
 
 @dataclass(frozen=True)

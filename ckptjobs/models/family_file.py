@@ -9,6 +9,7 @@ from typing import cast, get_args
 from ckptjobs.core.errors import some
 from ckptjobs.models.family import (
     EXPERT,
+    SHARD,
     WHOLE_TENSOR,
     CutKind,
     Family,
@@ -30,7 +31,7 @@ _FAMILY_KEYS = (
 )
 _PLACE_KEYS = ("holds", "megatron", "hf", "count", "when", "mtp", "values", "copies")
 _MODULE_KEYS = ("in", "megatron", "hf", "when", "experts", "rules")
-_FORM_KEYS = ("hf", "hf_groups", "transposed", "unsqueezed", "unused")
+_FORM_KEYS = ("hf", "hf_groups", "transposed", "unsqueezed", "unused", "shards")
 _RULE_KEYS = (*_FORM_KEYS, "shape", "cut", "when", "bias", "groups", "or", "fused", "separate", "minus_one")
 _BRACES = re.compile(r"(.*)\{(.*)\}(.*)")
 
@@ -126,7 +127,12 @@ def _form(table: Table, name: Text, parts: Collection[str], stacked: bool) -> Fo
     by_expert = [EXPERT in name for name in tensors]
     if any(by_expert) and not (all(by_expert) and stacked):
         raise refuse(hf, f"{EXPERT} is out of place", "Write it in every name, and give the module `experts`.")
-    return Form(tensors, _optional(table, "hf_groups"), _flag(table, "transposed"), _flag(table, "unsqueezed"), unused)
+    form = Form(tensors, _optional(table, "hf_groups"), _flag(table, "transposed"), _flag(table, "unsqueezed"), unused)
+    shards = _optional(table, "shards")
+    if any((SHARD in name) != bool(shards) for name in tensors) or (shards and (any(by_expert) or form.unsqueezed)):
+        fix = f"Write it in every name and give `shards`, with no {EXPERT} and no `unsqueezed`."
+        raise refuse(hf, f"{SHARD} is missing or out of place", fix)
+    return replace(form, shards=shards)
 
 
 def _shape(name: Text, table: Table) -> tuple[list[Formula | None], dict[str, Formula]]:
@@ -210,6 +216,7 @@ def _module(value: Value, places: Collection[str]) -> Module:
 
 def _place(name: str, value: Value) -> Place:
     table = _table(value, _PLACE_KEYS)
+    copies = _table(table.get("copies"))
     return Place(
         _word(table, "holds", str(name)),
         _template(table, "megatron"),
@@ -218,7 +225,7 @@ def _place(name: str, value: Value) -> Place:
         _optional(table, "when"),
         _flag(table, "mtp"),
         _formulas(table.get("values")),
-        _texts(table.get("copies")),
+        {str(copy): _template(copies, copy) for copy in copies},
     )
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from math import isclose
+from itertools import count, islice
+from math import isclose, isqrt
 from typing import Any
 
 Marks = list[int]
@@ -123,6 +124,13 @@ def _overridden(by_layer: Any, key: str) -> Any:
     return next((layer[key] for layer in layers if key in layer), None)
 
 
+def _primes(least: int, skipped: int, wanted: int) -> list[int]:
+    """`primes(10, 1, 2)` is `[13, 17]`: of the primes from 10 on, two after the first."""
+    numbers = count(max(_count(least), 2))
+    primes = (number for number in numbers if all(number % factor for factor in range(2, isqrt(number) + 1)))
+    return list(islice(primes, skipped, _count(skipped + wanted, 4096)))
+
+
 FUNCTIONS = {
     "count": Function(_count, _unchanged),
     "number": Function(_number, float),
@@ -130,6 +138,8 @@ FUNCTIONS = {
     "bool": Function(bool, bool),
     "len": Function(len),
     "sum": Function(sum),
+    "index": Function(list.index),
+    "primes": Function(_primes),
     "any": Function(any),
     "all": Function(all),
     "in_megatron": Function(_occurs, needs=("megatron_names",)),

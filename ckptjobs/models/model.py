@@ -10,7 +10,7 @@ from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.core.lazy import Lazy, Shape, zeros
 from ckptjobs.models.config import Config
 from ckptjobs.models.families import family_of
-from ckptjobs.models.family import EXPERT, Family, Holdings, Module, Place, Rule
+from ckptjobs.models.family import EXPERT, SHARD, Family, Holdings, Module, Place, Rule
 from ckptjobs.models.formulas import Formula
 from ckptjobs.models.moves import Misfit, Move, Side
 from ckptjobs.models.scope import Scope, facts
@@ -110,12 +110,12 @@ class Model:
         """Megatron's prefix -> Hugging Face's."""
         return {tower.megatron: tower.hf(self.scope) for tower in self.family.towers if self.scope.holds(tower.when)}
 
-    def copies(self) -> dict[str, str]:
-        """Hugging Face's names for tensors that some origins repeat in MTP layers -> Megatron's for the original."""
+    def copies(self, mtp: bool) -> dict[str, str]:
+        """Hugging Face's names for repeated tensors -> Megatron's for the original. Not all origins have MTP's."""
         found: dict[str, str] = {}
-        for depth in range(len(self.mtp)):
-            for place, scope in self._places(mtp=True, depth=depth):
-                found |= {place.hf(scope) + name: original for name, original in place.copies.items()}
+        for depth in range(len(self.mtp) if mtp else 1):
+            for place, scope in self._places(mtp, depth):
+                found |= {place.hf(scope) + name: original(scope) for name, original in place.copies.items()}
         return found
 
     def _places(self, mtp: bool, depth: int) -> Iterator[tuple[Place, Scope]]:
@@ -163,6 +163,7 @@ class Model:
                 transposed=form.transposed,
                 unsqueezed=form.unsqueezed,
                 unused=form.unused,
+                shards=form.shards and min(form.shards.count(scope), limits.TENSORS),
             )
             choices.append(Move(ours, theirs, (*experts, *shape), axis, sizes, rule.minus_one))
         return max(choices, key=self._likeness) if len(choices) > 1 and self._on_disk else choices[0]
@@ -170,7 +171,7 @@ class Model:
     def _likeness(self, move: Move) -> tuple[int, bool]:
         """How many of this form's tensors the origin has, if it has them all, and whether in this form's shapes."""
         shapes = move.hf_shapes
-        names = [name.replace(EXPERT, "0") for name in move.hf.tensors]
+        names = [name.replace(EXPERT, "0").replace(SHARD, "0") for name in move.hf.tensors]
         if not all(name in self._on_disk for name in names):
             return 0, False
         return len(names), all(self._on_disk[name].shape == shapes[name] for name in names)

@@ -14,7 +14,7 @@ from ckptjobs.core.dtypes import FLOAT32, Array
 from ckptjobs.core.errors import some
 from ckptjobs.core.lazy import Computed, Lazy, Shape, join, replaced, stack, zeros
 from ckptjobs.core.reader import Reader
-from ckptjobs.models.family import EXPERT, Holdings
+from ckptjobs.models.family import EXPERT, SHARD, Holdings
 
 
 class Misfit(Exception):
@@ -28,6 +28,7 @@ class Side:
     transposed: bool = False
     unsqueezed: bool = False
     unused: Mapping[str, str] = field(default_factory=dict)
+    shards: int | None = None
 
     @cached_property
     def by_expert(self) -> bool:
@@ -64,6 +65,8 @@ class Move:
                 shape = (*shape[:-2], shape[-1], shape[-2])
             if self.hf.by_expert:
                 shapes |= dict.fromkeys(self._of_each_expert(name), shape[1:])
+            elif self.hf.shards:
+                shapes |= {each: (rows, *shape[1:]) for each, rows in self._shards(name, shape[0]).items()}
             else:
                 shapes[name] = (1, *shape) if self.hf.unsqueezed else shape
         return shapes
@@ -71,6 +74,12 @@ class Move:
     def _of_each_expert(self, name: str) -> list[str]:
         before, _, after = name.partition(EXPERT)
         return [f"{before}{expert}{after}" for expert in range(self.shape[0])]
+
+    def _shards(self, name: str, rows: int) -> dict[str, int]:
+        """Each one's name and rows. 10 rows in 3 shards are 4, 4 and 2."""
+        most = -(-rows // (self.hf.shards or 1))
+        starts = enumerate(range(0, rows, most))
+        return {name.replace(SHARD, str(shard)): min(most, rows - start) for shard, start in starts}
 
     def to_hf(self, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
         """`tensors` must have all of `megatron_shapes`."""
@@ -83,6 +92,9 @@ class Move:
                 tensor = _transposed(tensor)
             if self.hf.by_expert:
                 made |= {each: tensor.select(expert) for expert, each in enumerate(self._of_each_expert(name))}
+            elif self.hf.shards:
+                shards = self._shards(name, tensor.shape[0])
+                made |= dict(zip(shards, tensor.split(list(shards.values()), 0), strict=True))
             else:
                 made[name] = tensor.unsqueeze() if self.hf.unsqueezed else tensor
         return made
@@ -93,6 +105,9 @@ class Move:
         for name in self.hf.tensors:
             if self.hf.by_expert:
                 tensor = stack(_of_one_dtype({each: tensors[each] for each in self._of_each_expert(name)}))
+            elif self.hf.shards:
+                stem = name.partition(SHARD)[0]
+                tensor = join(_of_one_dtype({each: tensors[each] for each in self.hf_shapes if each.startswith(stem)}))
             else:
                 tensor = tensors[name].select(0) if self.hf.unsqueezed else tensors[name]
             if self.hf.transposed:

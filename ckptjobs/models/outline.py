@@ -10,7 +10,7 @@ from typing import Any
 
 from ckptjobs.models.config import Config
 from ckptjobs.models.families import model_types, shipped
-from ckptjobs.models.family import Family, Rule
+from ckptjobs.models.family import Family, Rule, Template
 from ckptjobs.models.formulas import Formula
 from ckptjobs.models.scope import Scope, facts
 
@@ -87,12 +87,23 @@ class Outline:
         return [sum(rule.parts[part].count(scope) for part in parts) for parts in rule.tensors.values()]
 
 
+def _pattern(prefix: Template, scope: Scope) -> str:
+    """What only a config could say is taken for a number, as `<layers - 1>` is."""
+    pieces = []
+    for piece in prefix.pieces:
+        try:
+            pieces.append(Template((piece,))(scope))
+        except _NeedsConfig:
+            pieces.append("0")
+    return "".join(pieces)
+
+
 def _entries(family: Family, model: Scope) -> Iterator[Entry]:
     for place in family.places:
         scope = model.within(place.values, layer=0, depth=0)
         for module in family.modules_in(place):
             shared = _verdict(scope, place.when, module.when)
-            prefix = pattern_of(place.megatron(scope) + module.megatron(scope))
+            prefix = pattern_of(_pattern(place.megatron, scope) + _pattern(module.megatron, scope))
             for rule in module.rules:
                 verdicts = (shared, _verdict(scope, *rule.conditions))
                 separate = rule.separate is not None and _verdict(scope, rule.separate) is True

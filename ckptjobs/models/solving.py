@@ -38,8 +38,10 @@ def config_from(family: Family, args: Mapping[str, Any], facts: Mapping[str, Any
     defaults = {}
     for key in family.defaults.keys() - solver.keys.keys():
         with contextlib.suppress(Refusal):
-            defaults[key] = scope.key(key)
-    return _nested({key: value for key, value in defaults.items() if value is not None} | solver.keys)
+            value = scope.key(key)
+            if value is not None or is_constant(family.defaults[key].tree):
+                defaults[key] = value
+    return _nested(defaults | solver.keys)
 
 
 def _nested(keys: Mapping[str, Any]) -> dict[str, Any]:

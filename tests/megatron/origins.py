@@ -37,6 +37,8 @@ def assert_same_model_without_origin(run, origin, out, **flags):
     result = ok("megatron-to-hf", load=run, output_dir=out, **flags)
     torch.testing.assert_close(logits(out), logits(origin), atol=1e-4, rtol=0)
     derived = json.loads((out / "config.json").read_text())
-    trained = transformers.AutoConfig.from_pretrained(origin).to_dict()
-    assert set(_epsilons_and_bases(derived)) <= set(_epsilons_and_bases(trained))
+    trained = transformers.AutoConfig.from_pretrained(origin)
+    stated = set(_epsilons_and_bases(derived))
+    assert stated and stated <= set(_epsilons_and_bases(trained.to_dict()))
+    assert stated.isdisjoint(_epsilons_and_bases(type(trained)().to_dict()))
     return result

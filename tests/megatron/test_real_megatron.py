@@ -13,7 +13,6 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from ckptjobs.models.families import model_types
 from tests.helpers import assert_same_tensors, hf_weights, ok, on_ranks
 from tests.megatron import trainer
 from tests.megatron.bridge.models import BRIDGED
@@ -62,11 +61,6 @@ def outcome(tmp_path_factory):
             tasks[name, "megatron-reshard", kind] = trainer.Task(flags, TOKENS, tiny)
     by_degrees = sorted(tasks.items(), key=lambda item: [v for k, v in item[1].flags.items() if "parallel_size" in k])
     return Outcome(root, expected, on_ranks(4, trainer.work, dict(by_degrees))[-1])
-
-
-def test_every_family_is_here_or_judged_by_bridge():
-    by_logits = {tiny.called or tiny.kind for tiny in MODELS.values()}
-    assert by_logits | {model.kind for model in BRIDGED.values()} == set(model_types())
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -3,7 +3,7 @@
 name: DeepSeek-V4
 model_type: deepseek_v4
 architecture: DeepseekV4ForCausalLM
-extends: [parts/swiglu, parts/shared_experts, parts/mtp, parts/paired, parts/bridge]
+extends: [parts/swiglu, parts/shared_experts, parts/mtp, parts/hyper_connections]
 defaults:
   n_shared_experts: 1
   num_experts_per_tok: 6
@@ -12,7 +12,6 @@ defaults:
   compress_rope_theta: 160000
   qk_rope_head_dim: int(head_dim * (partial_rotary_factor or 0.125))
 values:
-  paired: true
   root: "'model.' if in_hf('model.layers.') else ''"
   yarn: rope_scaling.type == 'yarn' or rope_parameters.compress.rope_type == 'yarn'
   ratios: "{'sliding_attention': 0, 'compressed_sparse_attention': 4, 'heavily_compressed_attention': 128}"
@@ -20,7 +19,6 @@ values:
   overlap: 2 if ratio == 4 else 1
   hashed: layer < moe_num_hash_layers
   sparse: true
-  streams: mhc_num_residual_streams
   index_head: dsa_indexer_head_dim
 settings:
   num_attention_heads: count(num_attention_heads, 4096)
@@ -48,9 +46,6 @@ settings:
   dsa_indexer_n_heads: count(index_n_heads)
   dsa_indexer_head_dim: count(index_head_dim)
   dsa_indexer_topk: count(index_topk)
-  enable_mhc_connections: true
-  mhc_num_residual_streams: count(hc_mult)
-  mhc_sinkhorn_iterations: hc_sinkhorn_iters
   activation_func_clamp_value: swiglu_limit
   ffn_hidden_size: moe_ffn_hidden_size
   num_experts: count(n_routed_experts)
@@ -60,8 +55,6 @@ settings:
   moe_router_topk_scaling_factor: number(routed_scaling_factor)
   moe_num_hash_layers: num_hash_layers or sum(marks(mlp_layer_types, 'hash_moe', 'moe') or [])
 places:
-  layer: {megatron: decoder.layers.<2 * layer>.}
-  feed_forward: {megatron: decoder.layers.<2 * layer + 1>.}
   mtp: {hf: mtp.<depth>., copies: removed}
   mtp_layer:
     hf: mtp.<depth>.
@@ -84,23 +77,7 @@ modules:
       hc_head_fn: {or: {hf: hc_head.hc_fn}, shape: [streams, streams * hidden_size]}
       hc_head_base: {or: {hf: hc_head.hc_base}, shape: [streams]}
       hc_head_scale: {or: {hf: hc_head.hc_scale}, shape: [1]}
-  attention_connection:
-    megatron: hyper_connection.
-    hf: hc_attn_
-    rules:
-      mapping_proj.weight: {hf: fn, shape: [(2 + streams) * streams, streams * hidden_size]}
-      bias: {hf: base, shape: [(2 + streams) * streams]}
-      "alpha_{pre,post,res}": {hf: scale, shape: [{pre: 1, post: 1, res: 1}]}
-  mlp_connection:
-    in: feed_forward
-    megatron: hyper_connection.
-    hf: hc_ffn_
-    rules:
-      mapping_proj.weight: {hf: fn, shape: [(2 + streams) * streams, streams * hidden_size]}
-      bias: {hf: base, shape: [(2 + streams) * streams]}
-      "alpha_{pre,post,res}": {hf: scale, shape: [{pre: 1, post: 1, res: 1}]}
   attention_norm:
-    megatron: inner_layer.
     rules:
       input_layernorm.weight: {hf: attn_norm.weight}
   attention:
@@ -147,7 +124,6 @@ modules:
       compressor.norm.weight: {shape: [index_head]}
   mlp: removed
   mlp_norm:
-    megatron: inner_layer.
     rules:
       pre_mlp_layernorm.weight: {hf: ffn_norm.weight}
   router:

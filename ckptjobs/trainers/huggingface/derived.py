@@ -66,7 +66,7 @@ class DerivedModel(Model):
         self.name = f"the config that was worked out for {save}"
         self._tokenizer = tokenizer
         ids = tokenizer.special_ids() if tokenizer else {f"{name}_id": None for name in _SPECIAL_TOKENS}
-        self.config = {**config, **ids}
+        self.config = {**config, **{name: config.get(name, token) for name, token in ids.items()}}
         self.headers = headers
         self.tensors = {}
 

@@ -105,6 +105,8 @@ _PERIODS: Mapping[str, Callable[[int, int], bool]] = {
     "no_rope_freq": lambda layer, period: (layer + 1) % period == 0,
 }
 """Arguments that are a list with a mark for each layer, or a period -> whether a period marks a layer."""
+_NO_WINDOWS = ((-1, 0), (-1, -1), [-1, 0], [-1, -1])
+"""Transformer Engine's ways to say that attention sees everything."""
 _PAIRS = re.compile(r"([^-EM][-E])+")
 """A hybrid model's pattern in which each attention layer has an MLP or experts after it."""
 
@@ -157,17 +159,21 @@ def _pattern(args: Args) -> None:
     args |= {"hybrid_override_pattern": pattern, "num_layers": len(pattern)}
     if mtp and mtp[0]:
         args["mtp_hybrid_override_pattern"] = mtp[0]
-    if "E" not in pattern:
+    if "E" not in pattern and not args.get("experimental_attention_variant"):  # else experts may share a layer
         args.pop("num_experts", None)
-    if args.get("experimental_attention_variant") and _PAIRS.fullmatch(pattern):
+    if _PAIRS.fullmatch(pattern):
         args["num_layers"] = len(pattern) // 2
         args["moe_layer_freq"] = [1 if block == "E" else 0 for block in pattern[1::2]]
-        for name in ("linear_attention_freq", "csa_compress_ratios"):
+        for name in ("linear_attention_freq", "csa_compress_ratios", "window_attn_skip_freq", "no_rope_freq"):
             if isinstance(args.get(name), list):
                 args[name] = args[name][: len(pattern) : 2]
 
 
 def _lists(args: Args) -> None:
+    marks = args.get("window_attn_skip_freq")
+    is_unused = marks == 1 or (isinstance(marks, list) and not any(marks))
+    if is_unused or args.get("window_size") in _NO_WINDOWS:
+        args.pop("window_size", None)
     if args.get("window_size"):
         args.setdefault("window_attn_skip_freq", [1])
     else:
@@ -177,10 +183,10 @@ def _lists(args: Args) -> None:
         return
     if args.get("window_attn_skip_freq") == [1]:
         args["window_attn_skip_freq"] = [1] * layers
-    for name, marks in _PERIODS.items():
+    for name, is_marked in _PERIODS.items():
         period = args.get(name)
         if type(period) is int and period > 0:
-            args[name] = [1 if marks(layer, period) else 0 for layer in range(layers)]
+            args[name] = [1 if is_marked(layer, period) else 0 for layer in range(layers)]
     if isinstance(args.get("no_rope_freq"), list) and not any(args["no_rope_freq"]):
         del args["no_rope_freq"]
 
@@ -198,6 +204,9 @@ def _positions(args: Args) -> None:
     yarn = args.get("rope_type", "yarn") if latent else args.get("position_embedding_type", "yarn")
     if yarn != "yarn":
         _drop(args, "rotary_scaling_factor", "yarn_", "original_max_position_embeddings", "mscale", "beta_")
+    for name in ("mscale", "mscale_all_dim"):
+        if name in args and not latent:
+            args.setdefault(f"yarn_{name}", args[name])
 
 
 def _experts(args: Args) -> None:

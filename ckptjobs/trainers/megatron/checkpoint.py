@@ -16,7 +16,7 @@ from ckptjobs.formats import pickles
 from ckptjobs.models.family import Family
 from ckptjobs.trainers.megatron import run_config
 from ckptjobs.trainers.megatron.arguments import INTERLEAVE_SIZES
-from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, OUTPUT, Spelling
+from ckptjobs.trainers.megatron.names import EMBEDDING, OUTPUT, Spelling, is_routed
 
 Format = Literal["torch_dist", "legacy"]
 Skip = Callable[[str], bool]
@@ -39,7 +39,7 @@ class Degrees:
 
     def of(self, name: str) -> int:
         """The tensor parallelism that cuts this tensor."""
-        return self.etp if EXPERTS in name else self.tp
+        return self.etp if is_routed(name) else self.tp
 
     def __str__(self) -> str:
         if self.ep == 1 and self.etp == self.tp:

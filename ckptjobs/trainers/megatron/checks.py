@@ -1,5 +1,6 @@
 """What shapes cannot show: holding the arguments that a model was trained with against its config's."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,13 +12,23 @@ from ckptjobs.trainers.megatron.arguments import MEANINGS, as_meant
 _ROTARY = ("rope", "yarn", "mrope")
 
 
+def usual_softmax_scale(args: Args) -> float:
+    """False with latent attention, which has a scale of its own."""
+    head = args.get("kv_channels")
+    if type(head) is not int or not 0 < head < 1 << 31 or args.get("multi_latent_attention"):
+        return False
+    return 1 / math.sqrt(head)
+
+
 def comparable(expected: Args) -> Args:
     """What each argument should be. Left out is what Megatron ignores in such a model."""
     wanted = {name: meaning.neutral for name, meaning in MEANINGS.items()} | expected
+    wanted["softmax_scale"] = expected.get("softmax_scale") or usual_softmax_scale(expected)
     marks = expected.get("moe_layer_freq")
+    pattern = expected.get("hybrid_override_pattern", "-")
     ignored = {
         "kv_channels": expected.get("multi_latent_attention"),
-        "ffn_hidden_size": isinstance(marks, list) and all(marks),
+        "ffn_hidden_size": (isinstance(marks, list) and all(marks)) or "-" not in pattern,
         "moe_router_pre_softmax": expected.get("moe_router_score_function") != "softmax",
     }
     return {name: value for name, value in wanted.items() if value is not None and not ignored.get(name)}

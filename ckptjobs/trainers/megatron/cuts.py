@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ckptjobs.core.lazy import Lazy, join
 from ckptjobs.models.family import Family
 from ckptjobs.models.outline import Entry, Outline, nearest, pattern_of
-from ckptjobs.trainers.megatron.names import EXPERTS
+from ckptjobs.trainers.megatron.names import is_routed
 
 
 class Cut(NamedTuple):
@@ -36,7 +36,7 @@ WHOLE = Cut(None)
 
 def row_axis(name: str) -> int:
     """Routed experts are stacked on the first axis."""
-    return 1 if EXPERTS in name else 0
+    return 1 if is_routed(name) else 0
 
 
 class Cuts:

@@ -62,7 +62,9 @@ class Keys:
             name = window_stacks.keyed(name, self.windows[int(layer[2])])
             alike = window_stacks.layers_under(name, self.windows)
             position = position and (alike.index(int(layer[2])), len(alike))
-        return self.target.spelling.prefixed(name.replace(EXPERTS, f"{EXPERTS}experts.")), position
+        if names.is_routed(name):
+            name = name.replace(EXPERTS, f"{EXPERTS}experts.")
+        return self.target.spelling.prefixed(name), position
 
     def keyed(self, tensors: Mapping[str, Lazy]) -> dict[str, Keyed]:
         """Tensors with the model's canonical names and shapes, by their keys."""
@@ -87,7 +89,7 @@ class Keys:
         shape, rows = tensors[name].shape, row_axis(name)
         cut = self.cuts.of(name, tensors, transformer_engine=True) or WHOLE
         pieces: Shape = (1,) * len(shape)
-        if EXPERTS in name:
+        if names.is_routed(name):
             pieces = replaced(pieces, 0, shape[0])
         if cut.axis == rows:
             pieces = replaced(pieces, rows, cut.halves * self.target.degrees.of(name))
@@ -102,7 +104,7 @@ class Keys:
         for module in names.stateful_modules(own, transformer_engine=True):
             key, position = self.place(f"{module}.{EXTRA_STATE}")
             axes = [position] if position else []
-            if EXPERTS in module:
+            if names.is_routed(module):
                 experts = spelt[f"{module}.weight"].shape[0]
                 yield from (_shard(key, [*axes, (expert, experts)]) for expert in range(experts))
             else:

@@ -111,7 +111,7 @@ def convert(
 
     made = to_hf(model, weights, where, on_disk, "--vocab-size" if vocab_size else origin)
     of_mtp = [move for layer in model.mtp for move in layer]
-    mtp = made.keys() & {*model.copies(), *(name for move in of_mtp for name in move.hf_shapes)}
+    mtp = made.keys() & {*model.copies(mtp=True), *(name for move in of_mtp for name in move.hf_shapes)}
     lacking = [name for move in of_mtp for name in move.megatron_shapes if name not in weights]
     if lacking and mtp.isdisjoint(on_disk):  # else the origin's names will show what is missing
         raise Refusal(where, f"its MTP layers lack {some(lacking)}", "To leave the layers out, add --drop 'mtp.*'.")
@@ -177,7 +177,8 @@ def to_hf(
     if OUTPUT in left:  # the config ties it, and whoever writes the model compares the two
         made[model.head_name] = left.pop(OUTPUT)
     _refuse_strangers(left, trimmed, model.family, where)
-    for name, original in model.copies().items():
+    made |= {name: trimmed[original] for name, original in model.copies(mtp=False).items() if original in trimmed}
+    for name, original in model.copies(mtp=True).items():
         tensor = trimmed.get(original, trimmed.get(EMBEDDING))
         if name in on_disk and tensor is not None:
             made[name] = tensor
@@ -237,10 +238,11 @@ def to_megatron(model: Model, stored: Mapping[str, Lazy], where: str) -> Tensors
     head = left.pop(model.head_name, None)
     if head is not None and not same_bits(made.setdefault(EMBEDDING, head), head):
         raise model.config.refuse(f"tie_word_embeddings is true, but {model.head_name} differs from the embeddings")
-    for name, original in model.copies().items():
+    for name, original in (model.copies(mtp=False) | model.copies(mtp=True)).items():
         tensor = made.get(original, made.get(EMBEDDING))
-        if name in left and tensor is not None and same_bits(left[name], tensor):
-            del left[name]
+        if name in left and tensor is not None and not same_bits(left.pop(name), tensor):
+            cause = f"Megatron has only {original} for {name}, but their values differ"
+            raise Refusal(where, cause, f"To leave the second out, add --drop '{name}'.")
     strangers = [name for name, tensor in left.items() if not is_derived(name, tensor)]
     _refuse_strangers(strangers, stored, model.family, where)
 

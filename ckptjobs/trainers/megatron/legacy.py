@@ -66,7 +66,8 @@ class Legacy(MegatronFiles):
         """Without `args`, a second number is an expert rank if the first file holds the model's end too."""
         numbers = [[int(number) for number in name.split("_")[2:]] for name in present]
         tp, *others = (max(column) + 1 for column in zip(*numbers, strict=False))
-        if len(others) == 1 and any(name.endswith(names.FINAL_NORMS) for name in self._first):
+        first = set(map(names.unwrapped, self._first))
+        if len(others) == 1 and names.final_norm(first) in first:
             others.insert(0, 1)
         pp, ep = [*others, 1, 1][:2]
         if tp * pp * ep > limits.RANKS:
@@ -219,7 +220,7 @@ class Legacy(MegatronFiles):
     def _whole(self, name: str, ranks: Sequence[dict[str, Lazy]], cuts: Cuts) -> Lazy:
         cut = cuts.of(name, ranks[0], transformer_engine=self._holds_whole_latent(name, ranks[0]))
         parts = names.alike([rank[name] for rank in ranks], name, self.folder, axes=row_axis(name))
-        if names.EXPERTS not in name:
+        if not names.is_routed(name):
             return self._joined(name, parts[: self.degrees.tp], cut)
         etp = self.degrees.etp
         return join([self._joined(name, parts[ep * etp : (ep + 1) * etp], cut) for ep in range(self.degrees.ep)])
@@ -230,7 +231,8 @@ class Legacy(MegatronFiles):
         up = rank.get(name.replace("_down_", "_up_"))
         if not latent or up is None or not up.ndim or not rank[name].ndim:
             return True
-        rotary = count_in(self.args, "qk_pos_emb_head_dim", self.folder) if latent[1] == "kv" else 0
+        has_rotary_rows = latent[1] == "kv" and self.args.get("qk_pos_emb_head_dim")
+        rotary = count_in(self.args, "qk_pos_emb_head_dim", self.folder) if has_rotary_rows else 0
         return rank[name].shape[0] >= up.shape[-1] + (rotary or 0)
 
     def _joined(self, name: str, parts: Sequence[Lazy], cut: Cut | None) -> Lazy:

@@ -19,7 +19,7 @@ def units(
     degrees = target.degrees
     result = []
     for stage, layers in enumerate(stages):
-        held = dict(_of_stage(tensors, target, layers, first=stage == 0, last=stage == degrees.pp - 1))
+        held = dict(_of_stage(tensors, layers, first=stage == 0, last=stage == degrees.pp - 1))
         by_rank = shards(held, degrees, cuts, target.spelling.transformer_engine)
         files = []
         for rank in range(lcm(degrees.tp, degrees.ep * degrees.etp)):
@@ -32,17 +32,20 @@ def units(
     return result
 
 
-def _of_stage(
-    tensors: Mapping[str, Lazy], target: Target, layers: range, first: bool, last: bool
-) -> Iterator[tuple[str, Lazy]]:
+def _of_stage(tensors: Mapping[str, Lazy], layers: range, first: bool, last: bool) -> Iterator[tuple[str, Lazy]]:
     for name, tensor in tensors.items():
         layer = LAYER.fullmatch(name)
         if layer and layer[1] == "decoder":
             if int(layer[2]) in layers:
                 yield f"decoder.layers.{int(layer[2]) - layers.start}.{layer[3]}", tensor
             continue
-        in_tower = target.spelling.prefix and not names.in_language_model(name)
-        on_this_stage = first if in_tower or name.startswith(names.INPUTS) else last
+        beside = names.BESIDE_LAYER.fullmatch(name)
+        if beside:
+            on_this_stage = int(beside[1]) in layers
+        elif name.startswith(names.INPUTS) or not names.in_language_model(name):
+            on_this_stage = first
+        else:
+            on_this_stage = last
         if on_this_stage:
             yield name, tensor
     if last and not first:
@@ -70,7 +73,7 @@ def _rank_model(tensors: Mapping[str, Lazy], ep: int, target: Target, cuts: Cuts
     spelling = target.spelling
     model: dict[str, Lazy | None] = {}
     for name, tensor in tensors.items():
-        if EXPERTS not in name:
+        if not names.is_routed(name):
             moves_in = spelling.transformer_engine and not cuts.is_separate(name)
             model[names.transformer_engine_name(name, tensors) if moves_in else name] = tensor
             continue

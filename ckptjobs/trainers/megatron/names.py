@@ -20,8 +20,8 @@ from ckptjobs.models.outline import pattern_of
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
-FINAL_NORMS = ("decoder.final_layernorm.weight", "decoder.final_norm.weight")
-"""The second is in hybrid models."""
+FINAL_NORM = "decoder.final_layernorm."
+HYBRID_FINAL_NORM = "decoder.final_norm."
 EXPERTS = "mlp.experts."
 EXTRA_STATE = "_extra_state"
 LANGUAGE_MODEL = "language_model."
@@ -32,6 +32,8 @@ _LANGUAGE_MODEL_PARTS = (*INPUTS, "decoder.", "output_layer.", "mtp.")
 
 LAYER = re.compile(r"(decoder|mtp)\.layers\.([0-9]{1,6})\.(.+)")
 """A tensor of one of the language model's layers."""
+BESIDE_LAYER = re.compile(r"lightning_indexers\.([0-9]{1,6})\..+")
+"""A tensor outside the language model that goes with one of its layers, under the layer's global number."""
 _STACKS = r"(?:\w+\.)?decoder\.(?:layers|deepstack_merger_list)\."
 STACK = re.compile(rf"({_STACKS})([0-9]{{1,6}})\.(.+)")
 """A tensor in a stack of layers that torch_dist may save as one: the language model's, or a tower's."""
@@ -86,7 +88,13 @@ def prefix_of(names: Iterable[str]) -> str:
 
 
 def final_norm(names: Collection[str]) -> str:
-    return next((name for name in FINAL_NORMS if name in names), FINAL_NORMS[0])
+    """A tensor of the last norm, or the usual one if there is none."""
+    return next((name for name in names if name.startswith((FINAL_NORM, HYBRID_FINAL_NORM))), f"{FINAL_NORM}weight")
+
+
+def is_routed(name: str) -> bool:
+    """Whether each routed expert has its own. A norm that they all share lies under `mlp.experts.` too."""
+    return f"{EXPERTS}linear_fc" in name
 
 
 def in_language_model(name: str) -> bool:
@@ -220,6 +228,8 @@ def stateful_modules(names: Iterable[str], transformer_engine: bool) -> list[str
             found.append(module)
         if transformer_engine and last == "linear_proj":
             found.append(module.removesuffix(last) + "core_attention")
+        if transformer_engine and last == "index_qk_proj":
+            found.append(module.removesuffix("indexer.index_qk_proj") + "core_attention.dense_core_attention")
         if transformer_engine and (last.endswith("norm") or last in ("wq_b", "wk")):
             found.append(module)
     return list(dict.fromkeys(found))

@@ -40,7 +40,7 @@ class Layout:
 
     def degrees(self, tensors: Iterable[str], old: Degrees | None = None) -> Degrees:
         """TP cuts experts too, unless the source kept them whole or they have biases, which Megatron cannot cut."""
-        old, experts = old or Degrees(), [name for name in tensors if names.EXPERTS in name]
+        old, experts = old or Degrees(), [name for name in tensors if names.is_routed(name)]
         were_whole = bool(experts) and old.etp == 1 and old.tp > 1
         tp = self.tp or old.tp
         expert_tp = 1 if were_whole or any(name.endswith(".bias") for name in experts) else tp
@@ -63,6 +63,8 @@ def _imported(model: Export, layout: Layout) -> tuple[huggingface.Imported, Targ
     transformer_engine = layout.layers != "local"
     spelling = names.Spelling(transformer_engine, grouped=transformer_engine, prefix=imported.prefix)
     degrees = layout.degrees(imported.tensors)
+    if imported.args.get("expert_tensor_parallel_size") == 1:
+        degrees = replace(degrees, etp=1)
     return imported, Target(layout.format or "torch_dist", degrees, spelling, family=imported.model.family)
 
 

@@ -20,6 +20,8 @@ _RENAMED = {
     "rope_scaling": "use_rope_scaling",
     "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
     "yarn_rotary_scaling_factor": "rotary_scaling_factor",
+    "yarn_mscale": "mscale",
+    "yarn_mscale_all_dim": "mscale_all_dim",
     "hybrid_attention_pattern": "window_attn_skip_freq",
 }
 _TANH_GELUS = ("fast_gelu", "gelu_pytorch_tanh", "openai_gelu")

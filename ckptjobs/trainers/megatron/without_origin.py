@@ -104,6 +104,8 @@ def _complete(given: Mapping[str, Any], where: str) -> Args:
     args = as_meant({**_MEGATRONS_DEFAULTS, "group_query_attention": False, "kv_channels": None, **present})
     if args.get("moe_router_num_groups") == 1:
         del args["moe_router_num_groups"]  # as a family's settings have it
+    if args["softmax_scale"] is False:
+        args["softmax_scale"] = checks.usual_softmax_scale(args)
     args.setdefault("ffn_hidden_size", 4 * args["hidden_size"])
     args.setdefault("moe_ffn_hidden_size", args["ffn_hidden_size"])
     if type(args.get("mamba_head_dim")) is int and args["mamba_head_dim"] > 0:

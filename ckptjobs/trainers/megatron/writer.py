@@ -14,7 +14,7 @@ from ckptjobs.formats import dcp_writer, pickles
 from ckptjobs.trainers.megatron import dist_writer, legacy, legacy_writer, names, window_stacks
 from ckptjobs.trainers.megatron.checkpoint import DEGREE_ARGS, Target, count_in
 from ckptjobs.trainers.megatron.cuts import Cuts
-from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, OUTPUT
+from ckptjobs.trainers.megatron.names import EMBEDDING, OUTPUT
 from ckptjobs.trainers.save import TRACKER, megatron_folder, order
 
 FILES = (
@@ -61,7 +61,7 @@ def write(tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, 
         layout["decoder_last_pipeline_num_layers"] = len(stages[-1])
     if target.format == "legacy":
         layout["transformer_impl"] = "transformer_engine" if target.spelling.transformer_engine else "local"
-        layout["moe_grouped_gemm"] = target.spelling.grouped and any(EXPERTS in name for name in padded)
+        layout["moe_grouped_gemm"] = target.spelling.grouped and any(names.is_routed(name) for name in padded)
 
     common = {"checkpoint_version": 3.0, "iteration": max(order(target.iteration), 0), **target.common}
     if args.keys() >= {"num_layers", "hidden_size", "num_attention_heads"}:
@@ -82,7 +82,7 @@ def _keys(
 ) -> dist_writer.Keys:
     periods = (args.get(name) for name in ("moe_layer_freq", "linear_attention_freq"))
     unlike = args.get("hetereogenous_dist_checkpoint") or any(period not in (None, 0, 1) for period in periods)
-    hybrid = names.FINAL_NORMS[1] in tensors
+    hybrid = names.final_norm(tensors).startswith(names.HYBRID_FINAL_NORM)
     windows = window_stacks.window_layers(args, where) if cuts.family.stacked_by_window else []
     if windows and len(windows) != names.layer_count(tensors):
         raise Refusal(where, f"its args name the windows of {len(windows)} layers", "Convert it with its origin.")
@@ -116,7 +116,7 @@ def _require_divisible(tensors: Mapping[str, Lazy], args: Mapping[str, Any], tar
     layers = names.layer_count(tensors)
     if pp > layers:
         raise refuse(f"its {layers} layers cannot fill PP {pp}", "pp")
-    experts = {tensor.shape[0] if tensor.ndim else 1 for name, tensor in tensors.items() if EXPERTS in name}
+    experts = {tensor.shape[0] if tensor.ndim else 1 for name, tensor in tensors.items() if names.is_routed(name)}
     if max(experts, default=0) * layers > limits.TENSORS:
         raise Refusal(where, f"its experts number more than {limits.TENSORS}", "Use an undamaged checkpoint.")
     if ep > 1 and not experts:

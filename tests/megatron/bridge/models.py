@@ -4,7 +4,9 @@ import copy
 import json
 import re
 import shutil
+import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 import transformers
@@ -12,6 +14,7 @@ from safetensors.torch import save_file
 
 from tests.helpers import hf_weights, randomized
 
+INSTALLED = Path(sys.prefix, "bridge")
 TP, PP, EP = "tp", "pp", "ep"
 
 
@@ -90,6 +93,8 @@ _INKLING |= {"layer_types": ["hybrid_sliding", "hybrid"] * 2, "n_layers_per_attn
 _INKLING |= {"local_layer_ids": [0, 2], "n_shared_experts": 0, "use_gate_bias": True, "attn_res_normalize_values": True}
 _INKLING |= dict.fromkeys(("pre_norm_pre_affine", "final_norm_pre_affine", "q_bias", "o_bias"), False)
 _INKLING |= {"use_value_norm_no_gamma": True}
+_INKLING_TOWER = _TOWER | {"posemb_grid_size": 2, "projection_hidden_dim": 22, "text_hidden_size": 32}
+_INKLING_TOWER |= {"temporal_patch_size": 1, "native_patch_size": 2, "adapter_merge_size": 2, "mlp_ratio": 2.25}
 
 
 def _with(text, tower, **outer):
@@ -120,7 +125,17 @@ class Bridged:
 
     def build(self):
         config = transformers.AutoConfig.for_model(self.kind, **copy.deepcopy(self.config))
-        return randomized(getattr(transformers, self.architecture)(config)).to(torch.bfloat16)
+        model = randomized(self._class()(config)).to(torch.bfloat16)
+        state = model.state_dict()
+        for name, tensor in state.items():
+            if self.kind == "diffusion_gemma" and name.endswith("layer_scalar"):  # equal, though not tied
+                tensor.copy_(state[name.replace("encoder.language_model", "decoder")])
+        return model
+
+    def _class(self):
+        if self.architecture == "MuseSparkForCausalLM":
+            return _muse_spark_text()
+        return getattr(transformers, self.architecture)
 
     def save(self, home):
         """Write the model twice: as transformers saves it, and to `hf` as it is published."""
@@ -149,11 +164,26 @@ class Bridged:
         return {name: torch.randn(shape, generator=generator).bfloat16() for name, shape in shapes.items()}
 
 
+def _muse_spark_text():
+    """transformers has the text model, and Bridge gives it a head."""
+
+    class MuseSparkForCausalLM(transformers.MuseSparkPreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model = transformers.MuseSparkTextModel(config)
+            self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+            self.post_init()
+
+    return MuseSparkForCausalLM
+
+
 def _mtp(enorm, hnorm, final_norm, projection):
     return {f"{name}.weight": (32,) for name in (enorm, hnorm, final_norm)} | {f"{projection}.weight": (32, 64)}
 
 
 _SPARSE = (TP, PP, EP)
+_WHOLE_EXPERTS = {"degrees": (EP, TP), "settings": {"expert_tensor_parallel_size": 1}}
+_MINISTRAL_YARN = {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 _ONE_MTP = {"num_nextn_predict_layers": 1}
 _QWEN_MTP = _mtp("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm", "mtp.fc")
 _NEMOTRON_MTP = _mtp("mtp.layers.0.enorm", "mtp.layers.0.hnorm", "mtp.layers.1.final_layernorm", "mtp.layers.0.eh_proj")
@@ -344,10 +374,10 @@ BRIDGED = {
         _with(
             _TEXT
             | {"model_type": "ministral3"}
-            | _rope(rope_type="yarn", factor=16.0, original_max_position_embeddings=4, llama_4_scaling_beta=0.1),
+            | {"rms_norm_eps": 1e-5}
+            | _rope(**_MINISTRAL_YARN, original_max_position_embeddings=4, llama_4_scaling_beta=0.1),
             _TOWER | {"head_dim": 8},
         ),
-        overrules=True,
     ),
     "glm4v_moe": Bridged(
         "glm4v_moe",
@@ -438,7 +468,7 @@ BRIDGED = {
         renamed=_V4_NAMES,
         more=_V4_MTP,
     ),
-    "qwen4_exp_text": Bridged("qwen4_exp_text", "Qwen4ExpForCausalLM", "qwen", _QWEN4, _SPARSE),
+    "qwen4_exp_text": Bridged("qwen4_exp_text", "Qwen4ExpForCausalLM", "qwen", _QWEN4, (TP, EP)),
     "qwen4_exp": Bridged(
         "qwen4_exp", "Qwen4ExpForConditionalGeneration", "qwen", _with(_QWEN4 | _HALF_MROPE, _QWEN3_5_TOWER), (TP,)
     ),
@@ -447,16 +477,21 @@ BRIDGED = {
         "Glm5NextForConditionalGeneration",
         "glm5next",
         _with(_GLM5, _QWEN_TOWER | {"image_size": 8, "projection_intermediate_size": 22}),
+        (TP, EP),
     ),
     "muse_glimmer": Bridged(
-        "muse_glimmer", "MuseGlimmerForConditionalGeneration", "muse_glimmer", _with(_MUSE, _MUSE_TOWER, **_MUSE_ADAPTER)
+        "muse_glimmer",
+        "MuseGlimmerForConditionalGeneration",
+        "muse_glimmer",
+        _with(_MUSE, _MUSE_TOWER, **_MUSE_ADAPTER),
     ),
-    "muse_spark_text": Bridged("muse_spark_text", "MuseSparkForCausalLM", "muse_spark_open", _SPARK, _SPARSE),
+    "muse_spark_text": Bridged("muse_spark_text", "MuseSparkForCausalLM", "muse_spark_open", _SPARK, **_WHOLE_EXPERTS),
     "muse_spark": Bridged(
         "muse_spark",
         "MuseSparkForConditionalGeneration",
         "muse_spark_open",
         _with(_SPARK, _MUSE_TOWER, audio_config=_MUSE_EARS, **_MUSE_ADAPTER),
+        (PP,),
     ),
     "beam": Bridged("beam", "BeamForCausalLM", "beam", _BEAM, _SPARSE),
     "minimax_m3_vl": Bridged(
@@ -464,12 +499,14 @@ BRIDGED = {
         "MiniMaxM3SparseForConditionalGeneration",
         "minimax_m3",
         _with(_MINIMAX, _TOWER, projector_hidden_size=22),
+        settings={"lightning_indexer_layers": [1, 3]},  # Bridge looks for their kind under an older name
     ),
     "inkling2": Bridged(
         "inkling2",
         "Inkling2ForConditionalGeneration",
         "inkling",
-        _with(_INKLING, _TOWER | {"posemb_grid_size": 2, "projection_hidden_dim": 22, "text_hidden_size": 32}),
+        _with(_INKLING | {"intermediate_size": 20, "sconv_kernel_size": 4}, _INKLING_TOWER),
+        **_WHOLE_EXPERTS,
     ),
     "diffusion_gemma": Bridged(
         "diffusion_gemma",

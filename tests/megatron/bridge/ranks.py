@@ -48,7 +48,8 @@ def _built(bridge, task):
     for name in ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):
         os.environ.pop(name, None)  # the model before chose its kernel there
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(**task["degrees"], create_gloo_process_groups=False)
+    expert_tp = {"expert_tensor_parallel_size": task["settings"].get("expert_tensor_parallel_size")}
+    parallel_state.initialize_model_parallel(**task["degrees"], **expert_tp, create_gloo_process_groups=False)
     as_config = getattr(bridge._model_bridge, "USE_MODEL_CONFIG_FOR_CONVERSION", False)
     settings = bridge.get_model_config() if as_config else bridge.to_megatron_provider(load_weights=False)
     for name, value in (_PLAIN | task["degrees"] | task["settings"]).items():

@@ -9,20 +9,18 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
 from tests.helpers import cli, hf_weights, ok
-from tests.megatron.bridge.models import BRIDGED
+from tests.megatron.bridge.models import BRIDGED, INSTALLED
 from tests.megatron.origins import assert_same_model_without_origin, is_text
 from tests.megatron.test_writing import rank_files
 
 FORMATS = ["torch_dist", "legacy"]
 RUNS = [(name, degree) for name, model in BRIDGED.items() for degree in model.degrees]
-INSTALLED = Path(sys.prefix, "bridge")
 _DEGREE_ARGS = {"tp": "tensor_model_parallel_size", "pp": "pipeline_model_parallel_size"}
 _DEGREE_ARGS |= {"ep": "expert_model_parallel_size"}
 

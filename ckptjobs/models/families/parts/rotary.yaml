@@ -11,6 +11,7 @@ values:
   llama3: scaling == 'llama3'
   factor: number(rope_parameters.factor or 1)
   original_length: rope_parameters.original_max_position_embeddings
+  own_mscale: yarn and rope_parameters.mscale and rope_parameters.mscale_all_dim
   bands: [rope_parameters.low_freq_factor, rope_parameters.high_freq_factor, original_length]
 settings:
   position_embedding_type: "'yarn' if yarn else 'rope'"
@@ -24,6 +25,8 @@ settings:
   yarn_beta_fast: number(rope_parameters.beta_fast or 32) if yarn else null
   yarn_beta_slow: number(rope_parameters.beta_slow or 1) if yarn else null
   yarn_correction_range_round_to_int: rope_parameters.truncate != false if yarn else null
+  mscale: number(rope_parameters.mscale) if own_mscale else null
+  mscale_all_dim: number(rope_parameters.mscale_all_dim) if own_mscale else null
 beyond_flags:
   <scaling> rotary scaling: scaling not in ['default', 'mrope', 'llama3', 'yarn', 'linear']
   fractional rotary scaling: scaling == 'linear' and factor % 1
