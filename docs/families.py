@@ -51,13 +51,13 @@ Each runs in `make test` on CPU ranks, with a tiny model whose norms and biases 
 
 ## Families of Megatron-Bridge that are not here
 
-| `model_type` | why |
-|---|---|
-| `step3p5`, `step3p7` | On megatron-core 0.21, Bridge repeats each head's one gate row to the head's size. Training makes those rows differ, so no export is exact. |
-| `nemotron_h_omni`, and its older names | Its RADIO tower is made of Megatron's layers, and has no rules yet. |
-| `ernie4_5_vl_moe` | Its two pools of experts share one numbering in Hugging Face, which no rule can say. |
-| `megatron-bert` | It is an encoder, whose layers and padded output bias the readers and writers do not know. |
-| `bailing_moe_v2`, `ernie5_5_moe`, `kimi_k3`, `llada`, `minicpmo`, `nemotron-nas`, Nemotron-Labs Diffusion | transformers does not have them built in. |"""
+- `step3p5` and `step3p7`: on megatron-core 0.21, Bridge repeats each head's one gate row to the head's size. Training
+  makes those rows differ, so no export would be exact.
+- `nemotron_h_omni`, and its older names: its RADIO tower is made of Megatron's layers, and has no rules.
+- `ernie4_5_vl_moe`: its two pools of experts share one numbering in Hugging Face, which no rule can say.
+- `megatron-bert`: it is an encoder, whose layers and padded output bias the readers and writers do not know.
+- `bailing_moe_v2`, `ernie5_5_moe`, `kimi_k3`, `llada`, `minicpmo`, `nemotron-nas` and Nemotron-Labs Diffusion:
+  transformers does not have them built in."""
 
 
 def proofs(kind):

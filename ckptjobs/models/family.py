@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ckptjobs.models.formulas import Formula, Names
+from ckptjobs.models.formulas import Formula, Names, is_constant
 
 EXPERT = "<expert>"
 """In a Hugging Face name, an expert's number."""
@@ -163,6 +163,11 @@ class Family:
     def computes(self) -> bool:
         """Whether any rule changes values. The others only move them, so they suit an optimizer's moments too."""
         return any(rule.minus_one for module in self.modules for rule in module.rules)
+
+    @property
+    def is_never_by_flags(self) -> bool:
+        """Whether Megatron's command line can build none of its models."""
+        return any(is_constant(condition.tree) for condition in self.beyond_flags.values())
 
     def modules_in(self, place: Place) -> Iterator[Module]:
         return (module for module in self.modules if module.place == place.holds)

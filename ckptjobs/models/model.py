@@ -163,7 +163,7 @@ class Model:
                 transposed=form.transposed,
                 unsqueezed=form.unsqueezed,
                 unused=form.unused,
-                shards=form.shards and min(form.shards.count(scope), limits.TENSORS),
+                shards=min(form.shards.count(scope), limits.TENSORS) if form.shards else None,
             )
             choices.append(Move(ours, theirs, (*experts, *shape), axis, sizes, rule.minus_one))
         return max(choices, key=self._likeness) if len(choices) > 1 and self._on_disk else choices[0]

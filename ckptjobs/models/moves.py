@@ -161,7 +161,8 @@ def shifted(tensor: Lazy, amount: int) -> Lazy:
     """The sum is made and kept in float32. In bfloat16, adding 1 would round most of a small value away."""
 
     def compute(start: Shape, shape: Shape, reader: Reader) -> Array:
-        return tensor.crop(start, shape).values(reader).astype(np.float32) + np.float32(amount)
+        values: Array = tensor.crop(start, shape).values(reader).astype(np.float32) + np.float32(amount)
+        return values
 
     return Computed(FLOAT32, tensor.shape, compute)
 

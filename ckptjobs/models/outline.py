@@ -79,7 +79,8 @@ class Outline:
         absent = len(certain - self._patterns)
         if self.towers and not has_tower:
             absent += 1
-        return len(self.unexplained()), absent, -len(certain & self._patterns), self.family.rank
+        family = self.family
+        return len(self.unexplained()), absent, family.is_never_by_flags, -len(certain & self._patterns), family.rank
 
     def part_sizes(self, rule: Rule, args: Mapping[str, Any], where: str) -> list[int]:
         """The rows of each of the rule's Megatron tensors, from Megatron's arguments alone."""

@@ -52,7 +52,9 @@ _NORM_HOSTS = {
 }
 """Each linear layer in which Transformer Engine keeps the norm before it -> that norm."""
 _WEIGHT = re.compile(r"(.*)\.weight[0-9]*(\.\w+)?")
-_PLAIN_TORCH = re.compile(r"\.linear_attn\.|mixer\.norm\.")
+_PLAIN_TORCH = re.compile(r"\.(linear|self)_attn\.|mixer\.norm\.")
+_SLIMES_INDEXER = ("wq_b", "wk", "weights_proj")
+"""These have state only as Transformer Engine's layers."""
 _IN_LAYER = r"(.*layers\.[0-9]+\.(?:transformer_layer\.)?)"
 _NORM = re.compile(rf"{_IN_LAYER}({'|'.join(_NORM_HOSTS.values())})\.(weight|bias)")
 _HOSTED_NORM = re.compile(rf"{_IN_LAYER}({'|'.join(_NORM_HOSTS)})\.layer_norm_(weight|bias)")
@@ -224,13 +226,14 @@ def stateful_modules(names: Iterable[str], transformer_engine: bool) -> list[str
             continue
         module = weight[1]
         last = module.rpartition(".")[2]
-        if last.startswith("linear_") or last.endswith("proj") or last == "output_layer":
+        is_linear = last.startswith("linear_") or last.endswith("proj") or last == "output_layer"
+        if is_linear and last not in _SLIMES_INDEXER:
             found.append(module)
         if transformer_engine and last == "linear_proj":
             found.append(module.removesuffix(last) + "core_attention")
         if transformer_engine and last == "index_qk_proj":
             found.append(module.removesuffix("indexer.index_qk_proj") + "core_attention.dense_core_attention")
-        if transformer_engine and (last.endswith("norm") or last in ("wq_b", "wk")):
+        if transformer_engine and (last.endswith("norm") or last in _SLIMES_INDEXER):
             found.append(module)
     return list(dict.fromkeys(found))
 

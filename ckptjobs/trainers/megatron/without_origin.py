@@ -167,7 +167,7 @@ def _misfits(shapes: Mapping[str, Shape], weights: Mapping[str, Lazy]) -> list[s
     for name in sorted(shapes.keys() | weights.keys(), key=natural):
         if name not in weights:
             faults.append(f"it lacks {name}")
-        elif name not in shapes:
+        elif name not in shapes and name != names.OUTPUT:
             faults.append(f"{name} has no place")
         elif name not in (names.EMBEDDING, names.OUTPUT) and weights[name].shape != shapes[name]:
             faults.append(f"{name} is {list(weights[name].shape)}, not {list(shapes[name])}")
