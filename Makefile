@@ -28,10 +28,10 @@ $(VENV)/.product: pyproject.toml requirements.lock
 	$(VENV)/bin/python -m compileall -q ckptjobs
 	touch $@
 
-# The tests use megatron-core on the CPU, which needs none of the GPU packages that it asks for.
+# The tests use these trainers' models on the CPU, which needs none of the GPU, data and cloud packages that they ask for.
 $(VENV)/.tests: $(VENV)/.product
 	$(PIP) --editable '.[dev]'
-	$(PIP) --no-deps megatron-core
+	$(PIP) --no-deps megatron-core ai2-olmo-core dataclass-extensions torchtune
 	touch $@
 
 # Megatron-Bridge judges families in the tests. It needs a newer megatron-core, so it lies apart from the other packages.

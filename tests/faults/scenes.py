@@ -14,6 +14,8 @@ import torch.distributed.checkpoint as dcp
 from tests.faults.injection import Run
 from tests.helpers import assert_same_tensors, hf_weights, ok, save_dcp, snapshot, tiny_model, words
 from tests.megatron.writer import EMBEDDING, OUTPUT, save_megatron
+from tests.migrate import adam
+from tests.migrate.saving import save_legacy_run, trained
 from tests.qkv import saving as megatron_llm
 from tests.qkv.comparing import assert_same_trees
 from tests.sat import saving as sat
@@ -33,6 +35,14 @@ def _dcp(folder, seed):
 
 def _megatron(folder, seed):
     save_megatron(_llama(seed), folder, format="legacy", tp=2)
+
+
+def _trained(seed):
+    return trained(_llama(seed))
+
+
+def _megatron_run(folder, seed):
+    save_legacy_run(*_trained(seed), folder)
 
 
 def _sat(folder, seed):
@@ -87,6 +97,10 @@ def _judge_megatron(**layout):
     return judge
 
 
+def _judge_resumed(out, seed):
+    adam.assert_resumes_as(out, *_trained(seed), _llama(0).float())
+
+
 def _judge_sat(out, seed):
     assert_same_trees(sat.load_ranks(out), sat.Model(seed=seed).ranks(4))
 
@@ -99,6 +113,7 @@ def _judge_megatron_llm(out, seed):
 # job -> (makes an input, the flag that names it, further flags, judges an output)
 JOBS = {
     "convert": (_megatron, "input_dir", {"origin_hf_dir": "origin", "to": "dcp"}, _judge_dcp),
+    "migrate": (_megatron_run, "input_dir", {"origin_hf_dir": "origin", "to": "dcp"}, _judge_resumed),
     "fsdp-to-hf": (_dcp, "input_dir", {"origin_hf_dir": "origin", "max_shard_size": "12kB"}, _judge_hf),
     "megatron-to-hf": (_megatron, "load", {"hf_checkpoint": "origin", "max_shard_size": "12kB"}, _judge_hf),
     "hf-to-megatron": (_hf, "input_dir", {"format": "legacy", "target_pp": 3}, _judge_megatron(format="legacy", pp=3)),
