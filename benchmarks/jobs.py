@@ -12,6 +12,7 @@ import json
 import shutil
 import subprocess
 import tempfile
+from math import prod
 from pathlib import Path
 
 import torch
@@ -32,7 +33,6 @@ LAYER = {
 TRACKS = {
     "hf-to-dcp": ("hf", "hf-to-dcp --input-dir in"),
     "fsdp-to-hf": ("hf-to-dcp", "fsdp-to-hf --input-dir in --origin-hf-dir hf"),
-    "fsdp-to-hf float16": ("hf-to-dcp", "fsdp-to-hf --input-dir in --origin-hf-dir hf --dtype float16"),
     "hf-to-megatron torch_dist": ("hf", "hf-to-megatron --input-dir in --format torch_dist --target-tp 4"),
     "hf-to-megatron legacy": ("hf", "hf-to-megatron --input-dir in --format legacy --target-tp 8"),
     "megatron-to-hf legacy": ("hf-to-megatron legacy", "megatron-to-hf --load in --hf-checkpoint hf"),
@@ -43,39 +43,44 @@ TRACKS = {
 }
 
 
-def weights(shapes):
-    """Finite bfloat16 values, quicker than drawing normal ones."""
-    return {
-        name: torch.randint(0x3000, 0x3F00, shape, dtype=torch.int16).view(torch.bfloat16)
-        for name, shape in shapes.items()
-    }
+def weights(shapes, dtype=torch.bfloat16):
+    """Each is another stretch of one run of noise, which is quicker than drawing them all."""
+    noise = (torch.randn(WORDS * HIDDEN + len(shapes)) * 0.02).to(dtype)
+    return {name: noise[at:][: prod(shape)].view(shape).clone() for at, (name, shape) in enumerate(shapes.items())}
 
 
-def write_hf(folder, layers):
+def layers_for(gb):
+    """Of a model of this size in bfloat16."""
+    return 2 * max(2, round((gb - 0.27) / 0.1216 / 2))
+
+
+def write_hf(folder, layers, dtype="bfloat16"):
+    folder.mkdir()
     shapes = {f"model.layers.{n}.{name}.weight": shape for n in range(layers) for name, shape in LAYER.items()}
     shapes |= {
         "model.embed_tokens.weight": (WORDS, HIDDEN),
         "lm_head.weight": (WORDS, HIDDEN),
         "model.norm.weight": (HIDDEN,),
     }
-    save_file(weights(shapes), folder / "model.safetensors")
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": WORDS}
+    save_file(weights(shapes, getattr(torch, dtype)), folder / "model.safetensors")
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": dtype, "vocab_size": WORDS}
     config |= {"hidden_size": HIDDEN, "intermediate_size": INNER, "num_hidden_layers": layers}
     config |= {"num_attention_heads": HEADS, "num_key_value_heads": GROUPS, "tie_word_embeddings": False}
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def fused_layers(prefix, layers, qkv_rows):
+def fused_layers(prefix, layers, qkv_rows, dtype=torch.bfloat16):
     layer = {"attention.query_key_value": (qkv_rows, HIDDEN), "attention.dense": (HIDDEN, HIDDEN)}
     layer |= {"mlp.dense_h_to_4h": (2 * INNER, HIDDEN), "mlp.dense_4h_to_h": (HIDDEN, INNER)}
-    return weights({f"{prefix}{n}.{name}.weight": shape for n in range(layers) for name, shape in layer.items()})
+    shapes = {f"{prefix}{n}.{name}.weight": shape for n in range(layers) for name, shape in layer.items()}
+    return weights(shapes, dtype)
 
 
-def write_sat(folder, layers):
-    module = weights({"transformer.word_embeddings.weight": (WORDS, HIDDEN)})
+def write_sat(folder, layers, dtype=torch.bfloat16):
+    module = weights({"transformer.word_embeddings.weight": (WORDS, HIDDEN)}, dtype)
     (folder / "1").mkdir()
     torch.save(
-        {"module": module | fused_layers("transformer.layers.", layers - 2, 3 * HIDDEN)},
+        {"module": module | fused_layers("transformer.layers.", layers - 2, 3 * HIDDEN, dtype)},
         folder / "1" / "mp_rank_00_model_states.pt",
     )
     (folder / "latest").write_text("1")
@@ -119,16 +124,15 @@ def main():
     parser.add_argument("--cold", action="store_true", help="read the input from the disk, not the page cache")
     parser.add_argument("--folder")
     chosen = parser.parse_args()
-    layers = 2 * max(2, round((chosen.gb - 0.27) / 0.1216 / 2))
+    layers = layers_for(chosen.gb)
     with tempfile.TemporaryDirectory(dir=chosen.folder) as scratch:
         root, prepared = Path(scratch), None
-        (root / "hf").mkdir()
         write_hf(root / "hf", layers)
         for name in (name for name in TRACKS if name.startswith(tuple(chosen.names))):
             if prepared != TRACKS[name][0]:
                 prepare(root, prepared := TRACKS[name][0], layers)
             race(name, command(name), root, chosen.rounds, chosen.cold)
-            if prepared not in ("sat", "megatron-llm") and "float16" not in name:
+            if prepared not in ("sat", "megatron-llm"):
                 subprocess.run(["ckptjobs", "diff", "hf", "out"], cwd=root, check=True, stdout=subprocess.DEVNULL)
 
 

@@ -39,15 +39,17 @@ def evict(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def race(name: str, command: list[str], root: Path, rounds: int = 3, cold: bool = False) -> tuple[float, float]:
-    """Print and give the ratio of the command's time to that of copying `root/in`, and its peak MiB."""
+def race(
+    name: str, command: list[str], root: Path, rounds: int = 3, cold: bool = False, copied: str = "in"
+) -> tuple[float, float]:
+    """Print and give the ratio of the command's time to that of copying the folder `copied`, and its peak MiB."""
 
     def turn(contestant: list[str]) -> tuple[float, float]:
         if cold:
             evict(root / "in")
         return timed(contestant, root)
 
-    results = [(turn(["cp", "-r", "--reflink=never", "in", "out"]), turn(command)) for _ in range(rounds)]
+    results = [(turn(["cp", "-r", "--reflink=never", copied, "out"]), turn(command)) for _ in range(rounds)]
     copy, ours = (min(pair[side][0] for pair in results) for side in (0, 1))
     peak = max(pair[1][1] for pair in results)
     print(f"{name:40} {ours:6.2f} s   cp {copy:6.2f} s   {ours / copy:5.2f} x cp   {peak:5.0f} MiB", flush=True)

@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn, get_origin
@@ -164,6 +165,7 @@ def main(words: Sequence[str]) -> int:
 
 def program() -> NoReturn:
     storage.raise_open_file_limit()
+    threading.stack_size(2 << 20)  # a slow file system gets dozens of threads, and stacks count against `ulimit -v`
     gc.set_threshold(100_000)  # imports and plans make many objects and few cycles
     status = main(sys.argv[1:])
     gc.freeze()  # Python need not search them on its way out

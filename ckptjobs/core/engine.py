@@ -1,30 +1,33 @@
-"""The copy engine. A pool of threads fills blocks ahead of one writer for each unit, which sums and appends them.
+"""The copy engine. Each worker takes the next block of a file, fills it, sums it when its turn comes, and writes it.
 
-Each file is written once, front to back, which every file system likes. Memory is a fixed number of blocks.
+Memory is one block for each worker. Where the file system is slow, a block's reads and writes each go out at once,
+so even one large file is many streams.
 """
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
-from itertools import cycle, islice, zip_longest
-from math import prod
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from xxhash import xxh3_128
-from zlib_ng.zlib_ng import crc32
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
-from ckptjobs.core.dtypes import Array
-from ckptjobs.core.lazy import Lazy, Shape, regions
-from ckptjobs.core.plan import File, Part, Trailer, Unit, size_of, unit_size
-from ckptjobs.core.reader import BLOCK, Reader
+from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.outputs import Block, Output, blocks
+from ckptjobs.core.plan import File, Unit
+from ckptjobs.core.reader import BLOCK, REQUEST, Reader
+from ckptjobs.core.reads import Reads
+from ckptjobs.core.streams import Streams
 
 _ALIGN = 64
-_RELEASE_EVERY = 32 << 20
+_WORKERS_A_UNIT = 4  # writes to one file take turns in the kernel, so more workers need more files
+_PATIENCE = 1.0
 
 
 class Destination(Protocol):
@@ -35,42 +38,43 @@ class Destination(Protocol):
         """The unit's files are whole and flushed."""
 
 
-class _Piece(NamedTuple):
-    part: Part
-    size: int
-    start: Shape = ()
-    shape: Shape = ()
-    opens: bool = False
-    """It is the first piece of a tensor."""
+class _Draft:
+    """A unit that is being written."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self.outputs: list[Output] = []
+        self.steps_left = 0
+        self.has_more = True
+        self._blocks = zip_longest(*(blocks(file, BLOCK // len(unit)) for file in unit))
+        self._upcoming = next(self._blocks, ())
+        self._summed: threading.Event | None = None
+
+    def next_step(self) -> "_Step":
+        step = _Step(self, self._upcoming, self._summed, threading.Event())
+        self._upcoming, self._summed = next(self._blocks, ()), step.summed
+        self.has_more = bool(self._upcoming)
+        self.steps_left += 1
+        return step
 
 
-class _Block(NamedTuple):
-    position: int
-    size: int
-    pieces: list[_Piece]
+class _Step(NamedTuple):
+    draft: _Draft
+    blocks: Sequence[Block | None]
+    """The next block of each file of the unit, or None for a file that has ended."""
+    turn: threading.Event | None
+    """Set once the step before is summed. None for the first."""
+    summed: threading.Event
 
 
-_Step = Sequence[_Block | None]
-"""The next block of each file of a unit, or None for a file that has ended."""
-
-
-def _blocks(file: File, most: int) -> Iterator[_Block]:
-    """Cut the file by its tensors' bytes alone, so that sibling ranks are cut at the same rows."""
-    pieces: list[_Piece] = []
-    position = size = held = 0
-    for part in file.parts:
-        if not isinstance(part, Lazy):
-            pieces.append(_Piece(part, size_of(part)))
-            size += pieces[-1].size
-            continue
-        for index, (start, shape) in enumerate(regions(part.shape, most // part.dtype.size)):
-            length = prod(shape) * part.dtype.size
-            if held + length > most:
-                yield _Block(position, size, pieces)
-                pieces, position, size, held = [], position + size, 0, 0
-            pieces.append(_Piece(part, length, start, shape, not index))
-            size, held = size + length, held + length
-    yield _Block(position, size, pieces)
+def _steps(units: Sequence[Unit], side_by_side: int) -> Iterator[_Step]:
+    """The units keep the plan's order, in which neighbours in the source follow each other."""
+    waiting = map(_Draft, units)
+    drafts = deque(islice(waiting, side_by_side))
+    while drafts:
+        draft = drafts.popleft()
+        yield draft.next_step()
+        drafts.extend([draft] if draft.has_more else islice(waiting, 1))
 
 
 class _Slot:
@@ -79,130 +83,141 @@ class _Slot:
     def __init__(self) -> None:
         self._buffer = np.empty(BLOCK + BLOCK // 16, np.uint8)
 
-    def fill(self, blocks: _Step, reader: Reader) -> list[Array]:
+    def fill(self, blocks: Sequence[Block | None], reader: Reader) -> list[memoryview]:
         needed = sum(block.size + 2 * _ALIGN for block in blocks if block)
         if needed > self._buffer.size:
             self._buffer = np.empty(needed, np.uint8)
-        filled, at = [], 0
+        filled, at, reads = [], 0, Reads(reader)
         for block in blocks:
             position, total, pieces = block or (0, 0, [])
             at += (position - at) % _ALIGN  # what is aligned in the file is aligned in memory
-            filled.append(self._buffer[at : at + total])
+            filled.append(self._buffer.data[at : at + total])
             for part, size, start, shape, _ in pieces:
                 if isinstance(part, bytes):
                     self._buffer.data[at : at + size] = part
-                elif size and not isinstance(part, Trailer):
-                    part.fill(start, np.ndarray(shape, part.dtype.raw, self._buffer, at), reader)
+                elif size and isinstance(part, Lazy):
+                    part.request(start, np.ndarray(shape, part.dtype.raw, self._buffer, at), reads)
                 at += size
+        reads.run()
         return filled
 
 
-class _Output:
-    """One file being appended to."""
+class _Engine:
+    def __init__(self, destination: Destination, workers: int, advance: Callable[[int], None], reader: Reader) -> None:
+        self._destination, self._workers, self._advance, self._reader = destination, workers, advance, reader
+        self._writes = Streams()
+        self._lock = threading.Lock()
+        self._errors: list[BaseException] = []
+        self._stopped, self._all_written = threading.Event(), threading.Event()
+        self._open: set[Output] = set()
+        self._closers = ThreadPoolExecutor(workers)
+        self._room_to_close = threading.Semaphore(workers)
 
-    def __init__(self, file: File, path: Path, closing: ExitStack) -> None:
-        self._path, self._descriptor = path, closing.enter_context(open(path, "wb", buffering=0)).fileno()  # noqa: SIM115
-        self._behind = closing.enter_context(ThreadPoolExecutor(1))
-        self._releasing: Future[None] | None = None
-        self._crcs: list[int] | None = [] if any(isinstance(part, Trailer) for part in file.parts) else None
-        self._hash = xxh3_128()
-        self._released = 0
-
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
+    def run(self, units: Sequence[Unit]) -> None:
+        steps = _steps(units, max(1, self._workers // _WORKERS_A_UNIT))
+        workers = ThreadPoolExecutor(self._workers)
         try:
-            yield
-        except OSError as error:
-            error.filename = os.fspath(self._path)
-            raise
+            for _ in range(self._workers):
+                workers.submit(self._stopping_all, self._work, steps)
+            workers.shutdown()
+            self._all_written.set()
+            self._closers.shutdown()
+        finally:
+            self._stopped.set()
+            workers.shutdown()
+            self._closers.shutdown()
+            for output in self._open:
+                with suppress(OSError):
+                    output.abandon()
+        if self._errors:
+            raise self._errors[0]
 
-    def append(self, block: _Block, buffer: Array) -> None:
-        data = buffer.data
-        if self._crcs is not None:
-            at = 0
-            for part, size, _, _, opens in block.pieces:
-                if isinstance(part, Trailer):
-                    data[at : at + size] = part.render(self._crcs)
-                elif not isinstance(part, bytes):
-                    self._crcs.append(crc32(data[at : at + size], 0 if opens else self._crcs.pop()))
-                at += size
-        self._hash.update(data)
-        with self._naming_the_file():
-            while len(data):
-                data = data[os.write(self._descriptor, data) :]
-        end = block.position + block.size
-        if end - self._released >= _RELEASE_EVERY and (self._releasing is None or self._releasing.done()):
-            self._releasing, self._released = self._behind.submit(self._release, end), end
+    def _stopping_all(self, work: Callable[..., None], *args: object) -> None:
+        try:
+            work(*args)
+        except BaseException as error:
+            self._errors.append(error)
+            self._stopped.set()
 
-    def _release(self, end: int) -> None:
-        """Start writing pages back, and drop those that are written, so the disk works while we copy.
+    def _work(self, steps: Iterator[_Step]) -> None:
+        slot = _Slot()
+        while not self._stopped.is_set():
+            with self._lock:
+                step = next(steps, None)
+            if step is None:
+                return
+            self._stopping_all(self._take, step, slot)
+            step.summed.set()  # also after an error, so that the next step does not wait for ever
 
-        It is only advice: `flush` reports a failed write-back. An fsync here would hold up reads from the same disk.
+    def _take(self, step: _Step, slot: _Slot) -> None:
+        draft = step.draft
+        if step.turn is None:
+            draft.outputs = self._writes.map(self._create, draft.unit)
+        buffers = slot.fill(step.blocks, self._reader)
+        if step.turn:
+            step.turn.wait()
+        if self._stopped.is_set():
+            return
+        filled = [(o, block, data) for o, block, data in zip(draft.outputs, step.blocks, buffers, strict=True) if block]
+        for output, block, data in filled:
+            output.sum(block, data)
+        step.summed.set()
+        self._write(filled)
+        with self._lock:
+            draft.steps_left -= 1
+            was_last = not draft.steps_left and not draft.has_more
+        if was_last:
+            self._room_to_close.acquire()
+            self._closers.submit(self._stopping_all, self._close, draft)
+
+    def _create(self, file: File) -> Output:
+        output = Output(file, self._destination.partial(file))
+        self._open.add(output)
+        return output
+
+    def _write(self, filled: Sequence[tuple[Output, Block, memoryview]]) -> None:
+        requests = [
+            (output, block.position + at, data[at : at + REQUEST])
+            for output, block, data in filled
+            for at in range(0, block.size, REQUEST)
+        ]
+        self._writes.map(lambda request: Output.write(*request), requests)
+        for output, block, _ in filled:
+            output.release(block.position + block.size)
+            self._advance(block.size)
+
+    def _close(self, draft: _Draft) -> None:
+        try:
+            checksums = [] if self._stopped.is_set() else self._writes.map(Output.finish, draft.outputs)
+        finally:
+            self._room_to_close.release()
+        self._check_sources()
+        if not self._stopped.is_set():
+            self._open.difference_update(draft.outputs)
+            self._destination.finish(draft.unit, checksums)
+
+    def _check_sources(self) -> None:
+        """A resumed job trusts a finished unit, so the records that were read in part are checked first.
+
+        Other units often read the rest. We wait while they do, or those bytes would be read twice.
         """
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._descriptor, 0, end, os.POSIX_FADV_DONTNEED)
-
-    def flush(self) -> str:
-        with self._naming_the_file():
-            os.fsync(self._descriptor)
-        return self._hash.hexdigest()
+        records = self._reader.cheap_to_check()
+        unread, deadline = None, 0.0
+        while (left := self._reader.unread(records)) and not self._all_written.is_set():
+            if left != unread:
+                unread, deadline = left, time.monotonic() + _PATIENCE
+            if self._stopped.wait(_PATIENCE / 50) or time.monotonic() > deadline:
+                break
+        if not self._stopped.is_set():
+            self._reader.settle(records)
 
 
 def default_workers() -> int:
-    return min(max(os.cpu_count() or 1, 4), 8)
-
-
-def _write_unit(
-    unit: Unit,
-    outputs: Sequence[_Output],
-    slots: Sequence[_Slot],
-    fill: Callable[[_Slot, _Step], Future[list[Array]]],
-) -> Iterator[int]:
-    """Append each block to its file, with every slot filling ahead. Yields the size of each."""
-    steps = zip_longest(*(_blocks(file, BLOCK // len(unit)) for file in unit))
-    free_slots = cycle(slots)
-    ahead = deque((step, fill(next(free_slots), step)) for step in islice(steps, len(slots)))
-    while ahead:
-        step, filled = ahead.popleft()
-        for output, block, buffer in zip(outputs, step, filled.result(), strict=True):
-            if block:
-                output.append(block, buffer)
-                yield block.size
-        if later := next(steps, None):
-            ahead.append((later, fill(next(free_slots), later)))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores, 8), 16)
 
 
 def write(units: Sequence[Unit], destination: Destination, workers: int, advance: Callable[[int], None]) -> None:
-    """Write the units, largest first. An error or a signal stops all threads within a block."""
-    waiting = deque(sorted(units, key=unit_size, reverse=True))
-    large = [unit for unit in units if unit_size(unit) > BLOCK]
-    writer_count = max(1, min(len(large), workers // 2))
-    stop = threading.Event()
-
-    def fill(slot: _Slot, step: _Step) -> Future[list[Array]]:
-        return fillers.submit(slot.fill, step, reader)
-
-    def writer() -> None:
-        slots = [_Slot() for _ in range(max(2, (workers + 2) // writer_count))]
-        while not stop.is_set():
-            try:
-                unit = waiting.popleft()
-            except IndexError:
-                return
-            with ExitStack() as files:
-                outputs = [_Output(file, destination.partial(file), files) for file in unit]
-                for size in _write_unit(unit, outputs, slots, fill):
-                    advance(size)
-                    if stop.is_set():
-                        return
-                checksums = [output.flush() for output in outputs]
-            reader.settle()
-            destination.finish(unit, checksums)
-
-    with Reader() as reader, ThreadPoolExecutor(workers) as fillers, ThreadPoolExecutor(writer_count) as writers:
-        try:
-            started = [writers.submit(writer) for _ in range(writer_count)]
-            for finished in wait(started, return_when=FIRST_EXCEPTION).done:
-                finished.result()
-        finally:
-            stop.set()
+    """Write the units. An error or a signal stops all threads within a block."""
+    with Reader() as reader, threadpool_limits(1, "blas"):  # the workers use every core already
+        _Engine(destination, workers, advance, reader).run(units)

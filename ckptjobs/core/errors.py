@@ -41,11 +41,11 @@ class Stopped(BaseException):
         self.signal = signal
 
 
-def natural(name: str) -> list[str]:
+def natural(name: str) -> str:
     """A sort key under which layer 2 comes before layer 10."""
     parts = _NUMBER.split(name)
     parts[1::2] = [number.zfill(20) for number in parts[1::2]]
-    return [*parts, "", name]
+    return "\0".join([*parts, "", name])
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

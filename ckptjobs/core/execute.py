@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from ckptjobs.core.plan import Plan, Unit, unit_size
 from ckptjobs.core.progress import progress
 from ckptjobs.core.receipt import Receipt
 from ckptjobs.core.sources import SourceFile, require_unchanged, watching
+from ckptjobs.core.streams import overlapped
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,13 @@ class Context:
 
 def share_of(units: Sequence[Unit], task: int, tasks: int) -> list[Unit]:
     """Deal the units, largest first, each to the task that has the fewest bytes so far."""
-    loads, mine = [0] * tasks, []
+    loads, mine = [0] * tasks, set()
     for unit in sorted(units, key=unit_size, reverse=True):
         lightest = loads.index(min(loads))
         loads[lightest] += unit_size(unit)
         if lightest == task:
-            mine.append(unit)
-    return mine
+            mine.add(unit[0].name)
+    return [unit for unit in units if unit[0].name in mine]
 
 
 @contextmanager
@@ -94,21 +96,25 @@ def _resume_key(job: str, options: JobOptions, plan: Plan, inputs: Sequence[Sour
 
 
 def _unfinished(units: Sequence[Unit], stage: staging.Staging, output: Path) -> list[Unit]:
-    left = [unit for unit in units if stage.checksums(unit) is None]
+    if not stage.has_finished_units():
+        return list(units)
+    left = [unit for unit, found in zip(units, overlapped(stage.checksums, units), strict=True) if found is None]
     if len(left) < len(units):
         log.info("%s: resuming, with %d of %d units finished", output, len(units) - len(left), len(units))
     return left
 
 
 def _written_files(plan: Plan, stage: staging.Staging) -> dict[str, dict[str, Any]]:
-    files = {}
-    for unit in plan.units:
+    def entries(unit: Unit) -> list[tuple[str, dict[str, Any]]]:
         checksums = stage.checksums(unit)
         if checksums is None:
             raise OSError(errno.EIO, "this file vanished after it was written", str(stage.new / unit[0].name))
-        for file, checksum in zip(unit, checksums, strict=True):
-            files[file.name] = receipt.file_entry(stage.new / file.name, file.size, checksum)
-    return files
+        return [
+            (file.name, receipt.file_entry(stage.new / file.name, file.size, checksum))
+            for file, checksum in zip(unit, checksums, strict=True)
+        ]
+
+    return dict(chain.from_iterable(overlapped(entries, plan.units)))
 
 
 def _replacement(output: Path, options: JobOptions, plan: Plan) -> replace.Replacement:

@@ -6,18 +6,33 @@ Building one does no I/O and takes time that does not depend on its size. Buffer
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise, product
 from math import prod
+from typing import TypeVar
 
 import numpy as np
 
 from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.reader import BLOCK, Reader
+from ckptjobs.core.reads import Reads
+from ckptjobs.core.shelf import ROOM
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 _SMALL_RUN = 32 << 10  # bytes below which it is quicker to read many runs at once and sort them in memory
 _SORTED_AT_ONCE = BLOCK // 4
+_COMPUTED_AT_ONCE = BLOCK // 8  # elements, as arithmetic widens them to float32
+_ROWS = 128  # regions end at multiples of this where they can, as the blocks of quantised weights do
+_BAND = ROOM // 2
+_TILE = 64
+
+
+@lru_cache(1 << 12)
+def shared(values: T) -> T:
+    """One object for equal tuples. A mixture of experts has a million, of few kinds."""
+    return values
 
 
 def replaced(values: Shape, axis: int, value: int) -> Shape:
@@ -33,6 +48,18 @@ def _window(array: Array, start: Shape, shape: Shape) -> Array:
     return array[tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))] if shape else array
 
 
+def assign(out: Array, source: Array) -> None:
+    """Copy, in strips where that transposes: numpy alone would miss the cache at every element."""
+    out, source = out.squeeze(), source.squeeze()
+    if out.ndim != 2 or (out.strides[0] < out.strides[1]) == (source.strides[0] < source.strides[1]):
+        out[...] = source
+        return
+    if out.strides[0] > out.strides[1]:
+        out, source = out.T, source.T
+    for row in range(0, len(out), _TILE):
+        out[row : row + _TILE] = source[row : row + _TILE]
+
+
 def regions(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
     """(start, shape) of boxes of at most `most` elements, which laid end to end are the tensor in row order."""
     if prod(shape) <= most:
@@ -41,6 +68,8 @@ def regions(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
     axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= most)
     inner = shape[axis + 1 :]
     step = most // prod(inner)
+    if step > _ROWS:
+        step -= step % _ROWS
     for outer in product(*map(range, shape[:axis])):
         for first in range(0, shape[axis], step):
             yield (*outer, first, *[0] * len(inner)), (*[1] * axis, min(step, shape[axis] - first), *inner)
@@ -80,6 +109,10 @@ class Lazy(ABC):
     @abstractmethod
     def fill(self, start: Shape, out: Array, reader: Reader) -> None:
         """Write into `out`, which may be any non-empty view, the region of its shape that begins at `start`."""
+
+    def request(self, start: Shape, out: Array, reads: Reads) -> None:
+        """As `fill`, but `out` need not be filled before `reads` has run."""
+        self.fill(start, out, reads.reader)
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -153,65 +186,119 @@ class Held(Lazy):
         self.array, self.dtype, self.shape = array.view(dtype.raw), dtype, array.shape
 
     def fill(self, start: Shape, out: Array, reader: Reader) -> None:
-        out[...] = _window(self.array, start, out.shape)
+        assign(out, _window(self.array, start, out.shape))
 
 
 class Computed(Lazy):
-    """Values that `compute(start, shape, reader)` makes for any region, in `dtype.numeric` or as raw bits."""
+    """Values that `compute(start, out, reader)` writes into `out`, which has their raw dtype, for any region."""
 
     __slots__ = ("compute",)
 
-    def __init__(self, dtype: DType, shape: Shape, compute: Callable[[Shape, Shape, Reader], Array]) -> None:
+    def __init__(self, dtype: DType, shape: Shape, compute: Callable[[Shape, Array, Reader], None]) -> None:
         self.dtype, self.shape, self.compute = dtype, shape, compute
 
     def fill(self, start: Shape, out: Array, reader: Reader) -> None:
-        # Arithmetic widens to float32 and makes temporaries, so it goes in pieces smaller than a block.
-        for corner, shape in regions(out.shape, BLOCK // 8):
-            piece = self.compute(tuple(a + b for a, b in zip(start, corner, strict=True)), shape, reader)
-            _window(out, corner, shape)[...] = np.asarray(piece).view(self.dtype.raw)
+        for corner, shape in regions(out.shape, _COMPUTED_AT_ONCE):
+            self.compute(tuple(map(int.__add__, start, corner)), _window(out, corner, shape), reader)
+
+    def request(self, start: Shape, out: Array, reads: Reads) -> None:
+        if out.size * 4 <= _COMPUTED_AT_ONCE:  # so small that many at once take little memory
+            reads.call(partial(self.fill, start, out, reads.reader))
+        else:
+            self.fill(start, out, reads.reader)
 
 
-class _Cropped(Lazy):
+class Moved(Lazy):
+    """A tensor whose bits lie in a file or in other tensors. It passes a request on, and waits for nothing."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def request(self, start: Shape, out: Array, reads: Reads) -> None: ...
+
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        reads = Reads(reader)
+        self.request(start, out, reads)
+        reads.run()
+
+
+class _Cropped(Moved):
     __slots__ = ("corner", "source")
 
     def __init__(self, source: Lazy, corner: Shape, shape: Shape) -> None:
-        self.source, self.corner, self.dtype, self.shape = source, corner, source.dtype, shape
+        self.source, self.corner, self.dtype, self.shape = source, shared(corner), source.dtype, shared(shape)
 
-    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
-        self.source.fill(tuple(map(int.__add__, start, self.corner)), out, reader)
+    def request(self, start: Shape, out: Array, reads: Reads) -> None:
+        self.source.request(tuple(map(int.__add__, start, self.corner)), out, reads)
 
     def stored_run(self, first: int) -> Lazy | None:
         run = self.source.stored_run(self.corner[0] + first)
         return run and run.narrow(0, 0, min(run.shape[0], self.shape[0] - first))
 
 
-class _Rearranged(Lazy):
+class _Rearranged(Moved):
     __slots__ = ("order", "source")
 
     def __init__(self, source: Lazy, order: tuple[int | None, ...]) -> None:
-        self.source, self.order, self.dtype = source, order, source.dtype
-        self.shape = tuple([1 if axis is None else source.shape[axis] for axis in order])
+        self.source, self.order, self.dtype = source, shared(order), source.dtype
+        self.shape = shared(tuple([1 if axis is None else source.shape[axis] for axis in order]))
         assert prod(self.shape) == prod(source.shape), (order, source)
 
-    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+    def request(self, start: Shape, out: Array, reads: Reads) -> None:
+        long_axes = [there for there in self.order if there is not None and self.source.shape[there] > 1]
+        if long_axes and long_axes[-1] != max(long_axes):
+            self._transpose(self.order.index(max(long_axes)), start, out, reads)
+        else:
+            self._pass_on(start, out, reads)
+
+    def _transpose(self, axis: int, start: Shape, out: Array, reads: Reads) -> None:
+        """`axis` runs along the source's rows. A few of its places need a little of every row, and the next few need
+        the same rows again. So a wide band is read once and shelved."""
+        length, size = out.shape[axis], self.shape[axis]
+        width = _BAND // (out.nbytes // length)
+        if min(width, size) < 2 * length:
+            return self._pass_on(start, out, reads)
+        for first in range(start[axis] - start[axis] % width, start[axis] + length, width):
+            low, high = max(first, start[axis]), min(first + width, start[axis] + length)
+            part = along(out, axis, low - start[axis], high - start[axis])
+            band = replaced(start, axis, first), replaced(out.shape, axis, min(width, size - first))
+            load = partial(self._band, *band, reads.reader)
+            item = reads.reader.shelf.item((self, band), prod(band[1]) * out.itemsize, load, part.size / prod(band[1]))
+            if item:
+                item.value().fill(replaced((0,) * self.ndim, axis, low - first), part, reads.reader)
+            else:
+                self._pass_on(replaced(start, axis, low), part, reads)
+        return None
+
+    def _band(self, start: Shape, shape: Shape, reader: Reader) -> Lazy:
+        order = self._in_source_order()
+        band = np.empty([shape[here] for here in order], self.dtype.raw).transpose(np.argsort(order))
+        reads = Reads(reader)
+        self._pass_on(start, band, reads)
+        reads.run()
+        return Held(band, self.dtype)
+
+    def _in_source_order(self) -> list[int]:
+        return sorted(range(self.ndim), key=lambda here: self.order[here] or 0)
+
+    def _pass_on(self, start: Shape, out: Array, reads: Reads) -> None:
         corner, shape = [0] * self.source.ndim, [1] * self.source.ndim
         for here, there in enumerate(self.order):
             if there is not None:
                 corner[there], shape[there] = start[here], out.shape[here]
-        in_source_order = sorted(range(self.ndim), key=lambda here: self.order[here] or 0)
         # Only axes of size 1 come and go, so this reshape is a view.
-        self.source.fill(tuple(corner), out.transpose(in_source_order).reshape(shape), reader)
+        self.source.request(tuple(corner), out.transpose(self._in_source_order()).reshape(shape), reads)
 
 
-class _Joined(Lazy):
+class _Joined(Moved):
     __slots__ = ("axis", "edges", "parts")
 
     def __init__(self, parts: Sequence[Lazy], axis: int) -> None:
         self.parts, self.axis, self.dtype = parts, axis, parts[0].dtype
-        self.edges = [0, *accumulate(part.shape[axis] for part in parts)]
-        self.shape = replaced(parts[0].shape, axis, self.edges[-1])
+        self.edges = shared((0, *accumulate([part.shape[axis] for part in parts])))
+        self.shape = shared(replaced(parts[0].shape, axis, self.edges[-1]))
 
-    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+    def request(self, start: Shape, out: Array, reads: Reads) -> None:
         axis, edges = self.axis, self.edges
         first, stop = start[axis], start[axis] + out.shape[axis]
         position = first
@@ -219,15 +306,23 @@ class _Joined(Lazy):
             index = bisect_right(edges, position) - 1
             end = min(edges[index + 1], stop)
             window = out if end - position == stop - first else along(out, axis, position - first, end - first)
-            self.parts[index].fill(replaced(start, axis, position - edges[index]), window, reader)
+            self.parts[index].request(replaced(start, axis, position - edges[index]), window, reads)
             position = end
+
+    def crop(self, start: Shape, shape: Shape) -> Lazy:
+        """A region inside one part needs nothing of the others, as with a layer or an expert of a stack."""
+        first = start[self.axis]
+        index = bisect_right(self.edges, first) - 1
+        if index < len(self.parts) and first + shape[self.axis] <= self.edges[index + 1]:
+            return self.parts[index].crop(replaced(start, self.axis, first - self.edges[index]), shape)
+        return super().crop(start, shape)
 
     def stored_run(self, first: int) -> Lazy | None:
         index = bisect_right(self.edges, first) - 1
         return self.parts[index].stored_run(first - self.edges[index])
 
 
-class _Taken(Lazy):
+class _Taken(Moved):
     __slots__ = ("axis", "indices", "source")
 
     def __init__(self, source: Lazy, indices: Array, axis: int) -> None:
@@ -235,16 +330,16 @@ class _Taken(Lazy):
         self.source, self.indices, self.axis = source, indices, axis
         self.dtype, self.shape = source.dtype, replaced(source.shape, axis, len(indices))
 
-    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+    def request(self, start: Shape, out: Array, reads: Reads) -> None:
         axis = self.axis
         wanted = self.indices[start[axis] : start[axis] + out.shape[axis]]
         breaks = np.flatnonzero(np.diff(wanted) != 1) + 1
         if len(breaks) < 4 or out.nbytes // len(breaks) >= _SMALL_RUN:
             for first, stop in pairwise([0, *breaks.tolist(), len(wanted)]):
-                self.source.fill(replaced(start, axis, int(wanted[first])), along(out, axis, first, stop), reader)
+                self.source.request(replaced(start, axis, int(wanted[first])), along(out, axis, first, stop), reads)
             return
         for corner, shape in regions(out.shape, _SORTED_AT_ONCE // out.itemsize):
-            self._sort(tuple(map(int.__add__, start, corner)), _window(out, corner, shape), reader)
+            self._sort(tuple(map(int.__add__, start, corner)), _window(out, corner, shape), reads.reader)
 
     def _sort(self, start: Shape, out: Array, reader: Reader) -> None:
         """For many short runs, as in a rotary reordering: read each cluster of nearby rows once."""
@@ -255,13 +350,15 @@ class _Taken(Lazy):
         firsts, lasts = ordered[np.r_[0, gaps]], ordered[np.r_[gaps - 1, -1]]
         places = np.r_[0, np.cumsum(lasts - firsts + 1)]
         rows = np.empty(replaced(out.shape, axis, int(places[-1])), out.dtype)
+        reads = Reads(reader)
         for first, (place, stop) in zip(firsts.tolist(), pairwise(places.tolist()), strict=True):
-            self.source.fill(replaced(start, axis, first), along(rows, axis, place, stop), reader)
+            self.source.request(replaced(start, axis, first), along(rows, axis, place, stop), reads)
+        reads.run()
         cluster = np.searchsorted(firsts, wanted, "right") - 1
         np.take(rows, wanted - firsts[cluster] + places[cluster], axis, out, "clip")
 
 
-class _Reshaped(Lazy):
+class _Reshaped(Moved):
     __slots__ = ("source",)
 
     def __init__(self, source: Lazy, shape: Shape) -> None:
@@ -270,27 +367,26 @@ class _Reshaped(Lazy):
     def reshape(self, *shape: int) -> Lazy:
         return self if shape == self.shape else self.source.reshape(*shape)
 
-    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
-        if _is_run(out.shape, self.shape):
-            self._fill_run(start, out, reader)
+    def request(self, start: Shape, out: Array, reads: Reads) -> None:
+        if _is_run(out.shape, self.shape) and out.flags.c_contiguous:
+            self._request_run(start, out.reshape(-1), reads)
+        elif _is_run(out.shape, self.shape):
+            assign(out, self.crop(start, out.shape).read(reads.reader))
         elif self.source.ndim == 1:
-            self._fill_columns(start, out, reader)
+            self._request_columns(start, out, reads)
         else:
-            self._pick(start, out, reader)
+            self._pick(start, out, reads.reader)
 
-    def _fill_run(self, start: Shape, out: Array, reader: Reader) -> None:
+    def _request_run(self, start: Shape, flat: Array, reads: Reads) -> None:
         first = 0
         for at, size in zip(start, self.shape, strict=True):
             first = first * size + at
-        flat = out.reshape(-1) if out.flags.c_contiguous else np.empty(out.size, out.dtype)
         done = 0
-        for corner, box in _boxes_of_run(self.source.shape, first, first + out.size):
-            self.source.fill(corner, flat[done : done + prod(box)].reshape(box), reader)
+        for corner, box in _boxes_of_run(self.source.shape, first, first + flat.size):
+            self.source.request(corner, flat[done : done + prod(box)].reshape(box), reads)
             done += prod(box)
-        if not out.flags.c_contiguous:
-            out[...] = flat.reshape(out.shape)
 
-    def _fill_columns(self, start: Shape, out: Array, reader: Reader) -> None:
+    def _request_columns(self, start: Shape, out: Array, reads: Reads) -> None:
         """Rows that lie together in a file are read as a tensor that was saved with this shape would be."""
         inner = self.shape[1:]
         width = prod(inner)
@@ -306,8 +402,9 @@ class _Reshaped(Lazy):
                 rows = self.source.narrow(0, first, width).reshape(*inner).unsqueeze()
             else:
                 count = 1 if run else min(BLOCK // (width * out.itemsize), len(out) - done)
-                rows = Held(self.source.narrow(0, first, count * width).read(reader).reshape(count, *inner), self.dtype)
-            rows.fill((0, *start[1:]), out[done : done + count], reader)
+                values = self.source.narrow(0, first, count * width).read(reads.reader)
+                rows = Held(values.reshape(count, *inner), self.dtype)
+            rows.request((0, *start[1:]), out[done : done + count], reads)
             done += count
 
     def _pick(self, start: Shape, out: Array, reader: Reader) -> None:

@@ -177,7 +177,8 @@ class JobOptions(Options):
     dry_run: bool = False
     """Check everything, list what would be written and its size, and write nothing."""
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
-    """Threads that read. The default is the number of cores, from 4 to 8."""
+    """Blocks of 4 MiB that are under way at once. The default is the number of cores, from 8 to 16. A slow file
+    system gets more requests at once without it."""
 
     @classmethod
     def takes_target_tp(cls, given: Mapping[str, object]) -> bool:

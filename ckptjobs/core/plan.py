@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.receipt import Source
 
-_MOST_FILES_A_UNIT = 8
+_MOST_FILES_A_UNIT = 16
 
 
 @dataclass(frozen=True, slots=True)

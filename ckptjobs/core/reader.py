@@ -3,7 +3,7 @@
 import os
 import resource
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -14,10 +14,15 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from ckptjobs.core import storage
 from ckptjobs.core.dtypes import Array
 from ckptjobs.core.errors import Corrupt
+from ckptjobs.core.shelf import Shelf
 from ckptjobs.core.sources import RESTORE, Record, SourceFile
+from ckptjobs.core.streams import Streams
 
 BLOCK = 4 << 20
 """The bytes that move at a time: enough for a parallel file system, few enough for the processor's cache."""
+
+REQUEST = 1 << 20
+"""The most bytes of one read or write: what Lustre and NFS send in one message."""
 
 _CHEAP_REMAINDER = 64 << 20
 
@@ -45,7 +50,18 @@ class _Progress:
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.buffer = np.empty(0, np.uint8)
-        self.holds: tuple[Record, int, int] | None = None
+
+
+def _require_sum(record: Record, crc: int) -> None:
+    if crc != record.crc:
+        cause = f"{record.name} is corrupt: its CRC-32 is {crc:08x}, but {record.crc:08x} was saved"
+        raise Corrupt(record.file.path, cause, RESTORE)
+
+
+def require_crc(record: Record, data: memoryview) -> None:
+    """`data` is the whole record."""
+    if record.crc:
+        _require_sum(record, crc32(data))
 
 
 class Reader:
@@ -55,8 +71,9 @@ class Reader:
         self._finishing = finishing
         self.notes: dict[Hashable, Any] = {}
         """What a format has learnt from one record's headers and can use for the next."""
-        self._lock = threading.Lock()
-        self._stripes = [threading.Lock() for _ in range(61)]
+        self.streams, self.shelf = Streams(), Shelf()
+        self._lock, self._settling = threading.Lock(), threading.Lock()
+        self._stripes = [threading.Lock() for _ in range(251)]
         self._descriptors: dict[SourceFile, int] = {}
         self._failed: list[int] = []
         """Descriptors that gave an error. Another thread may be reading one, so they are closed at the end."""
@@ -78,7 +95,7 @@ class Reader:
             while self._failed:
                 os.close(self._failed.pop())
 
-    def once(self, key: object) -> threading.Lock:
+    def once(self, key: Hashable) -> threading.Lock:
         """A lock for setting up `key` in one thread alone. Other keys seldom share it."""
         return self._stripes[hash(key) % len(self._stripes)]
 
@@ -87,51 +104,57 @@ class Reader:
         if position < 0 or size < 0 or position + size > file.size:
             raise file.damaged(f"it is cut short or damaged: it has {file.size} bytes, and refers to {position + size}")
         data = bytearray(size)
-        self._fill(file, position, memoryview(data))
+        self.fill(file, position, [memoryview(data)])
         return bytes(data)
 
-    def read_into(self, record: Record, start: int, out: memoryview) -> None:
-        """Fill `out` from byte `start` of the record."""
-        self._fill(record.file, record.start + start, out)
+    def scratch(self, size: int) -> Array:
+        """This thread's own buffer."""
+        if self._scratch.buffer.size < size:
+            self._scratch.buffer = np.empty(size, np.uint8)
+        return self._scratch.buffer
+
+    def check(self, record: Record, start: int, data: memoryview) -> None:
+        """Add bytes that were read to their record's CRC, and compare that once it is whole."""
         if not record.crc or record in self._checked:
             return
-        crc = crc32(out)
-        if len(out) != record.size:
+        crc = crc32(data)
+        if len(data) != record.size:
             with self._lock:
                 if record in self._checked:
                     return
                 progress = self._partial.get(record) or self._partial.setdefault(record, _Progress())
-                progress.add(start, len(out), crc)
+                progress.add(start, len(data), crc)
                 if progress.end < record.size:
                     return
                 crc = self._partial.pop(record).crc
-        if crc != record.crc:
-            cause = f"{record.name} is corrupt: its CRC-32 is {crc:08x}, but {record.crc:08x} was saved"
-            raise Corrupt(record.file.path, cause, RESTORE)
+        _require_sum(record, crc)
         self._checked.add(record)
 
-    def span(self, record: Record, start: int, size: int) -> Array:
-        """The bytes, in this thread's scratch buffer. Asking twice in a row reads once, as column splits do."""
-        scratch = self._scratch
-        if scratch.holds != (record, start, size):
-            scratch.holds = None
-            if scratch.buffer.size < size:
-                scratch.buffer = np.empty(size, np.uint8)
-            self.read_into(record, start, scratch.buffer[:size].data)
-            scratch.holds = record, start, size
-        return scratch.buffer[:size]
-
-    def settle(self) -> None:
-        """Check the records that were read in part, such as a padded vocabulary, where the rest is cheap to read."""
+    def cheap_to_check(self) -> list[Record]:
+        """The records that were read in part, such as a padded vocabulary, where the rest is cheap to read."""
         with self._lock:
-            cheap = [
+            return [
                 record
                 for record, progress in self._partial.items()
                 if record.size - progress.read <= max(progress.read, _CHEAP_REMAINDER)
             ]
-        for record in cheap:
-            while gap := self._first_gap(record):
-                self.read_into(record, gap[0], memoryview(bytearray(gap[1])))
+
+    def unread(self, records: Iterable[Record]) -> int:
+        """The bytes that these lack for their checks."""
+        with self._lock:
+            return sum(max(1, r.size - self._partial[r].read) for r in records if r in self._partial)
+
+    def settle(self, records: Iterable[Record] | None = None) -> None:
+        """Read the rest of these records, or of all that are cheap to check."""
+        with self._settling:
+            self.streams.map(self._read_rest, self.cheap_to_check() if records is None else records)
+
+    def _read_rest(self, record: Record) -> None:
+        while gap := self._first_gap(record):
+            start, size = gap
+            data = self.scratch(size).data[:size]
+            self.fill(record.file, record.start + start, [data])
+            self.check(record, start, data)
 
     def _first_gap(self, record: Record) -> tuple[int, int] | None:
         with self._lock:
@@ -140,23 +163,28 @@ class Reader:
                 self._partial.pop(record, None)
                 return None
             stop = min((start for start in progress.pieces if start > progress.end), default=record.size)
-            return progress.end, min(stop - progress.end, BLOCK)
+            return progress.end, min(stop - progress.end, REQUEST)
 
-    def _fill(self, file: SourceFile, position: int, out: memoryview) -> None:
+    def fill(self, file: SourceFile, position: int, buffers: Sequence[memoryview]) -> None:
+        """One request for bytes that follow each other in the file. It checks no CRC."""
         try:
-            storage.retried(lambda: self._fill_once(file, position, out))
+            storage.retried(lambda: self._fill_once(file, position, list(buffers)))
         except OSError as error:
             error.filename = os.fspath(file.path)
             raise
 
-    def _fill_once(self, file: SourceFile, position: int, out: memoryview) -> None:
+    def _fill_once(self, file: SourceFile, position: int, buffers: list[memoryview]) -> None:
+        end = position + sum(map(len, buffers))
+        self.shelf.bytes_read += end - position
         descriptor, kept = self._open(file)
         try:
-            while len(out):
-                count = os.preadv(descriptor, [out], position)
+            while position < end:
+                count = os.preadv(descriptor, buffers, position)
                 if not count:
-                    raise file.damaged(f"it is cut short: it ends before byte {position + len(out)}")
-                out, position = out[count:], position + count
+                    raise file.damaged(f"it is cut short: it ends before byte {end}")
+                position += count
+                if position < end:
+                    buffers = _after(buffers, count)
         except OSError:
             with self._lock:  # a stale handle stays stale, so the next try opens the file anew
                 if self._descriptors.get(file) == descriptor:
@@ -177,3 +205,13 @@ class Reader:
             if kept:
                 self._descriptors[file] = descriptor
         return descriptor, kept
+
+
+def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
+    """What is left of the buffers once so many bytes are in them."""
+    left = []
+    for buffer in buffers:
+        if count < len(buffer):
+            left.append(buffer[count:])
+        count = max(0, count - len(buffer))
+    return left

@@ -3,8 +3,7 @@
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from typing import Any
 
 from ckptjobs.core import limits, storage
 from ckptjobs.core.errors import Refusal, in_units, some
+from ckptjobs.core.streams import overlapped
 
 RESTORE = "Wait for the save to finish, copy the file again, or choose another iteration."
-_CHECKS_AT_ONCE = 8
 
 _watched: ContextVar[list["SourceFile"] | None] = ContextVar("watched", default=None)
 
@@ -64,7 +63,7 @@ class Record:
 
 @contextmanager
 def watching() -> Iterator[list[SourceFile]]:
-    """Collect each `SourceFile` that this thread makes, or a thread of its `pool`."""
+    """Collect each `SourceFile` that this thread makes, or a call that it has `overlapped`."""
     files: list[SourceFile] = []
     token = _watched.set(files)
     try:
@@ -73,15 +72,9 @@ def watching() -> Iterator[list[SourceFile]]:
         _watched.reset(token)
 
 
-def pool(threads: int) -> ThreadPoolExecutor:
-    """Threads whose files count among the inputs that the calling thread is `watching`."""
-    return ThreadPoolExecutor(threads, initializer=_watched.set, initargs=(_watched.get(),))
-
-
 def require_unchanged(files: Iterable[SourceFile]) -> None:
     distinct = {(file.path, file.size, file.mtime, file.inode): file for file in files}.values()
-    with pool(_CHECKS_AT_ONCE) as threads:
-        answers = list(threads.map(SourceFile.changed, distinct))
+    answers = overlapped(SourceFile.changed, distinct)
     changed = [file.path for file, has_changed in zip(distinct, answers, strict=True) if has_changed]
     if changed:
         others = f", as did {some(path.name for path in changed[1:])}" if changed[1:] else ""
@@ -101,9 +94,9 @@ def named_by(index: Path, name: object) -> Path:
     return index.parent / name
 
 
-def parse_json(data: bytes, where: Path) -> dict[str, Any]:
+def parse_json(data: bytes, where: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> dict[str, Any]:
     try:
-        value = json.loads(data)
+        value = json.loads(data, object_hook=object_hook)
     except (ValueError, RecursionError) as error:
         raise Refusal(where, f"this is not valid JSON ({error})", "Mend the file, or copy it again.") from None
     if not isinstance(value, dict):

@@ -25,6 +25,7 @@ from ckptjobs.core.claim import Claim
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.plan import File, Unit
 from ckptjobs.core.replace import Entries
+from ckptjobs.core.streams import overlapped
 
 _CLAIMS, _OLD, _REPLACED = "claims", "old", "replaced"
 _SOLE = "sole"
@@ -91,17 +92,18 @@ class Staging:
 
     def finish(self, unit: Unit, checksums: Sequence[str]) -> None:
         self._claim.require_held()
-        for file in unit:
-            storage.make_folder((self.new / file.name).parent)
-            storage.rename(self._partial / file.name, self.new / file.name)
+        overlapped(self._move_to_new, unit)
         storage.make_folder(self._note(unit).parent)
         self._note(unit).write_text(json.dumps(checksums))  # a note that is cut short counts as none
+
+    def _move_to_new(self, file: File) -> None:
+        storage.make_folder((self.new / file.name).parent)
+        storage.rename(self._partial / file.name, self.new / file.name)
 
     def publish(self, deletable: Deletable) -> None:
         """Put the new output in the old one's place. If this raises midway, `tidy` puts the old one back."""
         inner = [name for name, entry in storage.entries_under(self.new).items() if stat.S_ISDIR(entry.st_mode)]
-        for name in ("", *inner):
-            storage.flush_folder(self.new / name)
+        overlapped(storage.flush_folder, [self.new / name for name in ("", *inner)])
         replacing = storage.fresh_status(self._output) is not None
         if replacing:
             entries = self._move_aside(deletable)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ckptjobs.core.errors import Refusal, natural
+from ckptjobs.core.streams import overlapped
 
 T = TypeVar("T")
 
@@ -129,12 +130,14 @@ def entries_under(folder: Path) -> dict[str, os.stat_result]:
 
     A folder comes before what it holds. An entry that is listed and then cannot be found is an error.
     """
-    found = {}
-    for name in sorted(retried(lambda: os.listdir(folder)), key=natural):
-        found[name] = retried((folder / name).lstat)
-        if stat.S_ISDIR(found[name].st_mode):
-            found |= {f"{name}/{inner}": entry for inner, entry in entries_under(folder / name).items()}
-    return found
+
+    def at_and_under(name: str) -> dict[str, os.stat_result]:
+        own = retried((folder / name).lstat)
+        inside = entries_under(folder / name) if stat.S_ISDIR(own.st_mode) else {}
+        return {name: own} | {f"{name}/{inner}": entry for inner, entry in inside.items()}
+
+    listed = sorted(retried(lambda: os.listdir(folder)), key=natural)
+    return {name: entry for found in overlapped(at_and_under, listed) for name, entry in found.items()}
 
 
 def files_under(folder: Path) -> list[str]:
@@ -229,8 +232,7 @@ def remove_tree(path: Path) -> None:
     """Remove a file, a link, or a folder with all in it. A folder stays if something appears in it meanwhile."""
     found = status(path, follow_links=False)
     if found and stat.S_ISDIR(found.st_mode):
-        for name in names(path):
-            remove_tree(path / name)
+        overlapped(remove_tree, [path / name for name in names(path)])
         remove_if_empty(path)
     else:
         remove_file(path)

@@ -1,5 +1,6 @@
 """The leaves of a lazy tensor: bytes in a file."""
 
+from functools import lru_cache, partial
 from itertools import accumulate
 from math import prod
 from operator import mul
@@ -9,15 +10,16 @@ import numpy as np
 
 from ckptjobs.core import limits
 from ckptjobs.core.dtypes import UINT8, Array, DType
-from ckptjobs.core.lazy import Lazy, Shape
-from ckptjobs.core.reader import BLOCK, Reader
+from ckptjobs.core.lazy import Lazy, Moved, Shape, assign
+from ckptjobs.core.reader import REQUEST
+from ckptjobs.core.reads import Reads
 from ckptjobs.core.sources import Record, SourceFile
 
-_SPAN = BLOCK + BLOCK // 4  # the most bytes read at once to pick a strided region from
+_SPAN = REQUEST  # the most bytes read at once to pick a strided region from
 _SKIP = 128 << 10  # a gap of more bytes than this is cheaper to skip than to read
-_TILE = 64
 
 
+@lru_cache(1 << 12)
 def row_strides(shape: Shape) -> Shape:
     return tuple(accumulate(reversed(shape), mul, initial=1))[-2::-1]
 
@@ -36,7 +38,7 @@ def checked_shape(value: object, file: SourceFile, what: str) -> Shape:
     raise file.damaged(f"the {what} of a tensor must be up to {limits.AXES} counts, of a size that can exist")
 
 
-class Stored(Lazy):
+class Stored(Moved):
     """A strided view of a record. `offset` and `strides` count elements."""
 
     __slots__ = ("offset", "record", "strides")
@@ -66,43 +68,39 @@ class Stored(Lazy):
     def stored_run(self, first: int) -> Lazy | None:
         return self.narrow(0, first, self.shape[0] - first) if self.strides == (1,) else None
 
-    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+    def request(self, start: Shape, out: Array, reads: Reads) -> None:
         first = self.offset + sum(map(mul, start, self.strides))
         # Leave out axes of size 1, and take the others in the order that they have in the file.
         axes = sorted([axis for axis, size in enumerate(out.shape) if size > 1], key=lambda a: -self.strides[a])
         strides = tuple([self.strides[axis] for axis in axes])
         view = out.transpose(axes + [axis for axis, size in enumerate(out.shape) if size == 1]).squeeze()
         if view.flags.c_contiguous and strides == row_strides(view.shape):
-            reader.read_into(self.record, first * self.dtype.size, view.reshape(-1).view(np.uint8).data)
+            reads.into(self.record, first * self.dtype.size, view.reshape(-1).view(np.uint8).data)
         else:
             lead = sum(at * stride for at, stride in zip(start, self.strides, strict=True) if stride < strides[0])
-            self._gather(first, lead, strides, view, reader)
+            self._gather(first, lead, strides, view, reads)
 
-    def _gather(self, first: int, lead: int, strides: Shape, out: Array, reader: Reader) -> None:
+    def _gather(self, first: int, lead: int, strides: Shape, out: Array, reads: Reads) -> None:
         """Copy through the scratch buffer. `lead` is how far into its row of the file the region begins."""
         size, pitch = self.dtype.size, strides[0]
         row = 1 + sum((count - 1) * stride for count, stride in zip(out.shape[1:], strides[1:], strict=True))
         if out.ndim > 1 and ((pitch - row) * size > _SKIP or max(row, pitch) * size > _SPAN):
             for index in range(len(out)):
-                self._gather(first + index * pitch, 0, strides[1:], out[index], reader)
+                self._gather(first + index * pitch, 0, strides[1:], out[index], reads)
             return
         step = max(1, _SPAN // (max(pitch, 1) * size))
         for index in range(0, len(out), step):
             part = out[index : index + step]
-            # Whole rows, so that the file's other columns find them in the scratch buffer, and the CRC has no holes.
+            # Whole rows, so that those who want the other columns share the read, and the CRC has no holes.
             begin = first + index * pitch - lead
             length = (len(part) - 1) * pitch + max(lead + row, min(pitch, _SKIP // size))
-            data = reader.span(self.record, begin * size, min(length * size, self.record.size - begin * size))
-            _copy(part, np.ndarray(part.shape, part.dtype, data, lead * size, [stride * size for stride in strides]))
+            pick = partial(_pick, part, lead, strides)
+            reads.span(self.record, begin * size, min(length * size, self.record.size - begin * size), pick)
 
 
-def _copy(out: Array, source: Array) -> None:
-    """Assign, in strips where that transposes: numpy alone would miss the cache at every element."""
-    if out.ndim == 2 and out.strides[0] < out.strides[1] and prod(out.shape) > _TILE**2:
-        for row in range(0, len(out), _TILE):
-            out[row : row + _TILE] = source[row : row + _TILE]
-    else:
-        out[...] = source
+def _pick(out: Array, first: int, strides: Shape, data: Array) -> None:
+    size = out.itemsize
+    assign(out, np.ndarray(out.shape, out.dtype, data, first * size, [stride * size for stride in strides]))
 
 
 def whole_file(path: Path) -> Lazy:

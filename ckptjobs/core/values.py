@@ -1,12 +1,12 @@
 """The few things that need a tensor's values: casts and comparisons, both in bounded blocks."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from ckptjobs.core.dtypes import FLOAT16, Array, DType
+from ckptjobs.core import kernels
+from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Computed, Lazy, Shape, regions
 from ckptjobs.core.reader import BLOCK, Reader
@@ -18,39 +18,18 @@ def blocks(tensor: Lazy, reader: Reader) -> Iterator[Array]:
     return (tensor.crop(start, shape).read(reader) for start, shape in regions(tensor.shape, BLOCK // 4))
 
 
-def _converted(values: Array, dtype: DType) -> Array:
-    with np.errstate(all="ignore"):
-        return (values.astype(np.float32, copy=False) if dtype.size <= 4 else values).astype(dtype.numeric, copy=False)
-
-
-@functools.cache
-def _table(source: DType, dtype: DType) -> Array:
-    """Every bit pattern of a narrow dtype, cast. numpy rounds to float16 in software, which a look-up beats."""
-    return _converted(np.arange(1 << 8 * source.size, dtype=source.raw).view(source.numeric), dtype)
-
-
-def _all_finite(values: Array) -> bool:
-    if values.itemsize != 2:
-        return bool(np.isfinite(values).all())
-    return bool((values.view(np.uint16) & 0x7FFF).max() < np.array(np.inf, values.dtype).view(np.uint16))
-
-
 def cast(tensor: Lazy, dtype: DType, name: str, check: bool = True) -> Lazy:
     """Round to the nearest even, as torch does. With `check`, a finite value that overflows is refused."""
 
-    def compute(start: Shape, shape: Shape, reader: Reader) -> Array:
-        before = tensor.crop(start, shape).values(reader)
-        if dtype is FLOAT16 and tensor.dtype.size <= 2:
-            after = np.asarray(_table(tensor.dtype, dtype).take(before.view(tensor.dtype.raw)))
-        else:
-            after = _converted(before, dtype)
-        if check and dtype.size <= tensor.dtype.size and not _all_finite(after):
+    def compute(start: Shape, out: Array, reader: Reader) -> None:
+        before = tensor.crop(start, out.shape).values(reader)
+        in_range = kernels.convert(before, tensor.dtype, dtype, out)
+        if check and not in_range and dtype.size <= tensor.dtype.size:
             with np.errstate(invalid="ignore"):
-                lost = before[np.isfinite(before) & ~np.isfinite(after)]
+                lost = before[np.isfinite(before) & ~np.isfinite(out.view(dtype.numeric))]
             if lost.size:
                 cause = f"it holds {float(lost[0]):g}, which {dtype} cannot hold"
                 raise Refusal(name, cause, "Choose a dtype of wider range, such as bfloat16, or cast nothing.")
-        return after
 
     return tensor if tensor.dtype is dtype else Computed(dtype, tensor.shape, compute)
 

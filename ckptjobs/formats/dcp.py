@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptjobs.core import limits, storage
-from ckptjobs.core.dtypes import Array, DType
+from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.core.lazy import Lazy, Shape
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import RESTORE, Record, SourceFile, named_by
 from ckptjobs.core.stored import checked_shape
+from ckptjobs.core.streams import overlapped
 from ckptjobs.core.tiles import Tile, assemble
-from ckptjobs.formats import pickles, torch_file
+from ckptjobs.formats import dcp_index, pickles, torch_file
+from ckptjobs.formats.dcp_chunk import Chunk
+from ckptjobs.formats.dcp_index import Box, Place
 from ckptjobs.formats.pickles import attributes
 
 INDEX = ".metadata"
@@ -29,39 +32,6 @@ class Header(NamedTuple):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.size
-
-
-class _Chunk(Lazy):
-    """An archive in a data file. Only its pickle knows the strides, and where the bytes begin."""
-
-    __slots__ = ("_stored", "_where")
-
-    def __init__(self, dtype: DType, shape: Shape, where: Record) -> None:
-        self.dtype, self.shape, self._where = dtype, shape, where
-        self._stored: Lazy | None = None
-
-    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
-        if self._stored is None:
-            with reader.once(self):  # one record for all threads, or its CRC would be summed in halves
-                self._stored = self._stored or self._open(reader)
-        self._stored.fill(start, out, reader)
-
-    def _open(self, reader: Reader) -> Lazy:
-        found = torch_file.read_tensor(self._where, reader, self.shape)
-        long_axes = [size for size in found.shape if size != 1]
-        if found.dtype is not self.dtype or long_axes != [size for size in self.shape if size != 1]:
-            raise self._where.file.damaged(f"{self._where.name} is {found}, but {INDEX} says {self}")
-        if found.shape == self.shape:
-            return found
-        axes = (axis for axis, size in enumerate(found.shape) if size != 1)
-        return found.permute(*[None if size == 1 else next(axes) for size in self.shape])
-
-
-class _Item(NamedTuple):
-    file: SourceFile
-    start: int
-    size: int
-    transformed: bool
 
 
 def index_names(names: Sequence[str]) -> list[str]:
@@ -88,12 +58,14 @@ class Contents(Mapping[str, Lazy]):
         self.paths: dict[str, tuple[Any, ...]] = {}
         """Name -> the keys that led to it in the nested state dict, where the index says."""
         self._entries: dict[str, list[dict[str, Any]]] = {}
-        self._items: dict[tuple[str, Shape], _Item] = {}
+        self._places: dict[str, dict[Shape, Place]] = {}
+        """By name and offsets. Each has been checked, and its `file` is a `SourceFile`."""
+        self._files: set[Path] = set()
         self._tensors: dict[str, Lazy] = {}
-        self._repeated: list[tuple[str, Shape, _Item]] = []
+        self._repeated: list[tuple[str, Shape, Place]] = []
         for name in indexes:
             self._index = SourceFile(folder / name)
-            self._add(attributes(pickles.loads(self._index.whole(limits.PICKLE_BYTES), self._index)))
+            self._add(dcp_index.read(self._index))
 
     def _add(self, metadata: dict[str, Any]) -> None:
         index = self._index
@@ -109,23 +81,21 @@ class Contents(Mapping[str, Lazy]):
                 self.objects.append(name)
         if isinstance(paths := metadata.get("planner_data"), dict):
             self.paths |= {name: path for name, path in paths.items() if isinstance(path, tuple)}
+        self._add_places(places)
 
+    def _add_places(self, places: dict[Any, Any]) -> None:
         ends: dict[str, int] = {}
-        rows = []
         for key, place in places.items():
-            key, place = attributes(key), attributes(place)
-            name, file = key.get("fqn"), place.get("relative_path")
-            start, size = place.get("offset"), place.get("length")
-            if not (type(name) is type(file) is str and type(start) is type(size) is int and min(start, size) >= 0):
-                raise index.damaged("the place of one of its chunks is damaged")
-            ends[file] = max(ends.get(file, 0), start + size)
-            offsets = checked_shape(key.get("offset") or (), index, "offsets")
-            rows.append((name, offsets, file, start, size, bool(place.get("transform_descriptors"))))
-        files = _data_files(index.path, ends)
-        for name, offsets, file, start, size, transformed in rows:
-            item = _Item(files[file], start, size, transformed)
-            if self._items.setdefault((name, offsets), item) is not item:
-                self._repeated.append((name, offsets, item))
+            if not dcp_index.is_sound(key, place):
+                raise self._index.damaged("the place of one of its chunks is damaged")
+            ends[place.file] = max(ends.get(place.file, 0), place.start + place.size)
+        files = _data_files(self._index.path, ends)
+        self._files |= {file.path for file in files.values()}
+        for key, place in places.items():
+            offsets = checked_shape(key.offsets, self._index, "offsets")
+            place.file = files.get(place.file, place.file)  # two keys may share a place
+            if self._places.setdefault(key.name, {}).setdefault(offsets, place) is not place:
+                self._repeated.append((key.name, offsets, place))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -152,21 +122,23 @@ class Contents(Mapping[str, Lazy]):
     def replicas(self) -> Iterator[tuple[str, Lazy, Lazy]]:
         """Ranks with an index each all save what they replicate. Gives the name, the chunk used, and the other."""
         boxes = cache(self.boxes)
-        for name, offsets, item in self._repeated:
+        for name, offsets, place in self._repeated:
             shapes = [shape for at, shape in boxes(name) if at == offsets] if name in self else []
             if len(shapes) == 1 and 0 not in shapes[0]:
-                dtype, other = self.header(name).dtype, Record(item.file, item.start, item.size, name=name)
-                yield name, _Chunk(dtype, shapes[0], self._record(name, offsets)), _Chunk(dtype, shapes[0], other)
+                both = self._place(name, offsets), place
+                used, other = (_chunk(name, self.header(name).dtype, shapes[0], one) for one in both)
+                yield name, used, other
 
     def boxes(self, name: str) -> list[tuple[Shape, Shape]]:
         """The offsets and shape of each chunk. Replicas, which several indexes may list, count once."""
         found: dict[tuple[Shape, Shape], None] = {}
         for entry in self._entries[name]:
-            if not isinstance(chunks := entry.get("chunks"), list):
+            chunks = entry.get("chunks")
+            if not isinstance(chunks, list) or not all(type(chunk) is Box for chunk in chunks):
                 raise self._index.damaged(f"the chunks of {name} are damaged")
-            for chunk in map(attributes, chunks):
-                offsets = checked_shape(chunk.get("offsets"), self._index, "offsets")
-                found[offsets, checked_shape(chunk.get("sizes"), self._index, "shape")] = None
+            for chunk in chunks:
+                offsets = checked_shape(getattr(chunk, "offsets", None), self._index, "offsets")
+                found[offsets, checked_shape(getattr(chunk, "sizes", None), self._index, "shape")] = None
         return list(found)
 
     def __getitem__(self, name: str) -> Lazy:
@@ -178,24 +150,30 @@ class Contents(Mapping[str, Lazy]):
     def chunks(self, name: str) -> list[Tile]:
         """Each with its offsets, and not yet held against the tensor's shape."""
         dtype = self.header(name).dtype
-        return [(at, _Chunk(dtype, size, self._record(name, at))) for at, size in self.boxes(name) if 0 not in size]
+        boxes = ((at, shape) for at, shape in self.boxes(name) if 0 not in shape)
+        return [(at, _chunk(name, dtype, shape, self._place(name, at))) for at, shape in boxes]
 
-    def _record(self, name: str, offsets: Shape) -> Record:
-        if (item := self._items.get((name, offsets))) is None:
+    def _place(self, name: str, offsets: Shape) -> Place:
+        place = self._places.get(name, {}).get(offsets)
+        if place is None:
             raise self._index.damaged(f"it does not say where the chunk of {name} at {list(offsets)} is stored")
-        if item.transformed:
+        if place.transformed:
             fix = "Load it with torch.distributed.checkpoint and save it without extensions."
-            raise Refusal(item.file.path, f"{name} was saved through a stream extension such as zstd", fix)
-        return Record(item.file, item.start, item.size, name=name)
+            raise Refusal(place.file.path, f"{name} was saved through a stream extension such as zstd", fix)
+        return place
+
+    def _record(self, name: str) -> Record:
+        place = self._place(name, ())
+        return Record(place.file, place.start, place.size, name=name)
 
     def load(self, name: str) -> Any:
         """One of `objects`, as a tree of `torch_file`. No code runs."""
         with Reader() as reader:
-            return torch_file.read_record(self._record(name, ()), reader).tree
+            return torch_file.read_record(self._record(name), reader).tree
 
     def raw(self, name: str) -> bytes:
         """One of `objects`, as `torch.save` wrote it."""
-        where = self._record(name, ())
+        where = self._record(name)
         where.file.require_within(where.size, limits.PICKLE_BYTES, name)
         with Reader() as reader:
             return reader.bytes_at(where.file, where.start, where.size)
@@ -203,14 +181,19 @@ class Contents(Mapping[str, Lazy]):
     @property
     def writers(self) -> int:
         """How many ranks wrote data."""
-        return len({file.path.name.rpartition("_")[0] for file in {item.file for item in self._items.values()}})
+        return len({path.name.rpartition("_")[0] for path in self._files})
+
+
+def _chunk(name: str, dtype: DType, shape: Shape, place: Place) -> Lazy:
+    return Chunk(dtype, shape, place.file, place.start, place.size, name)
 
 
 def _data_files(index: Path, ends: Mapping[str, int]) -> dict[str, SourceFile]:
     paths = {name: named_by(index, name) for name in sorted(ends, key=natural)}
-    if missing := [name for name, path in paths.items() if not storage.exists(path)]:
+    found = overlapped(storage.exists, paths.values())
+    if missing := [name for name, exists in zip(paths, found, strict=True) if not exists]:
         raise Refusal(index.parent, f"{index.name} names files that are missing: {some(missing)}", RESTORE)
-    files = {name: SourceFile(path) for name, path in paths.items()}
+    files = dict(zip(paths, overlapped(SourceFile, paths.values()), strict=True))
     short = [f"{name} ({file.size} of {ends[name]} bytes)" for name, file in files.items() if file.size < ends[name]]
     if short:
         raise Refusal(index.parent, f"these files are cut short: {some(short)}", RESTORE)

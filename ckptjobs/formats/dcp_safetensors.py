@@ -8,6 +8,7 @@ from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy, Shape
 from ckptjobs.core.sources import RESTORE, SourceFile, parse_json
 from ckptjobs.core.stored import checked_shape
+from ckptjobs.core.streams import overlapped
 from ckptjobs.core.tiles import assemble
 from ckptjobs.formats import safetensors_file
 
@@ -29,8 +30,9 @@ def read(folder: Path, names: Iterable[str]) -> tuple[dict[str, Lazy], list[tupl
     """
     chunks: dict[str, dict[tuple[Shape, Shape], Lazy]] = {}
     replicas = []
-    for path in (folder / name for name in shards_among(names)):
-        file, contents = SourceFile(path), safetensors_file.read(path)
+    paths = [folder / name for name in shards_among(names)]
+    for file, contents in overlapped(lambda path: (SourceFile(path), safetensors_file.read(path)), paths):
+        path = file.path
         places = parse_json(str(contents.metadata.get("DCP_SHARDING_INFO", "{}")).encode(errors="replace"), path)
         if unplaced := [name for name in contents.tensors if not isinstance(places.get(name), dict)]:
             raise Refusal(path, f"its header does not give the offsets of {some(unplaced)}", RESTORE)

@@ -4,6 +4,7 @@ One regular expression steps over the common opcodes, so a DCP index of a millio
 """
 
 import functools
+import io
 import pickle
 import pickletools
 import re
@@ -34,7 +35,7 @@ _STEPPED_THROUGH = {*_NEVER_SAVED, *_MAKE_A_KEY, "BINPERSID", "STOP", "LONG_BINP
 _SMALL_INT = rb"(?:K.|M..|J....)"
 _SMALL_PUT = rb"r..\0\0"
 _SHAPE = rb"(?:%(int)s(?:\x85|%(int)s(?:\x86|%(int)s\x87))|\(%(int)s{4,16}t)" % {b"int": _SMALL_INT}
-_SHAPE_AS_ARGUMENT = rb"%s(?:(?:\x94|q.|%s)\x85)?" % (_SHAPE, _SMALL_PUT)
+_SHAPE_AS_ARGUMENT = rb"%s(?:(?:\x94|q.|%s)?\x85)?" % (_SHAPE, _SMALL_PUT)
 """A few integers in a tuple, perhaps in another: nearly all the tuples of a DCP index, and never too large."""
 
 
@@ -46,7 +47,9 @@ def _harmless_run() -> re.Pattern[bytes]:
         if size >= 0 and op.name not in _STEPPED_THROUGH:
             by_size[size] = by_size.get(size, b"") + re.escape(bytes([code]))
     fixed_size = [b"[%s].{%d}" % (codes, size) for size, codes in sorted(by_size.items())]
-    harmless = b"|".join([_SHAPE_AS_ARGUMENT, *fixed_size, _SMALL_PUT])
+    # Opcodes without an argument come in long runs. MARK may begin a shape, so it is left to the later choices.
+    bare = b"[%s]+" % by_size[0].replace(re.escape(pickle.MARK), b"")
+    harmless = b"|".join([bare, b"h.", _SHAPE_AS_ARGUMENT, *fixed_size, _SMALL_PUT])
     return re.compile(b"(?:%s){0,1000}" % harmless, re.DOTALL)  # bounded, as `re` keeps a frame for each repeat
 
 
@@ -98,14 +101,13 @@ def with_checks(data: bytes) -> bytes:
 
     That is the only call back which the unpickler in C offers. A real persistent id arrives as `(id, None)`.
     """
-    view, checked, copied = memoryview(data), bytearray(), 0
+    view, checked, copied = memoryview(data), io.BytesIO(), 0
     for name, end in _steps(data, 0):
         if name in _MAKE_A_KEY:
-            checked += view[copied:end]
-            checked += pickle.TUPLE1 + pickle.BINPERSID
+            checked.writelines((view[copied:end], pickle.TUPLE1, pickle.BINPERSID))
             copied = end
         elif name == "BINPERSID":
-            checked += view[copied : end - 1]
-            checked += pickle.NONE + pickle.TUPLE2 + pickle.BINPERSID
+            checked.writelines((view[copied : end - 1], pickle.NONE, pickle.TUPLE2, pickle.BINPERSID))
             copied = end
-    return b"".join([checked, view[copied:]])
+    checked.write(view[copied:])
+    return checked.getvalue()

@@ -155,7 +155,7 @@ class Size(tuple[Any, ...]):
         return super().__hash__()
 
 
-def _size(counts: tuple[Any, ...] | list[Any] = ()) -> Size:
+def size(counts: tuple[Any, ...] | list[Any] = ()) -> Size:
     if not isinstance(counts, tuple | list):
         return Size()
     if len(counts) > limits.CALL_ARGUMENTS:
@@ -180,7 +180,7 @@ def _ordered(pairs: list[Any] | None = None) -> _Ordered:
     return made
 
 
-_PLAIN: Builders = {("collections", "OrderedDict"): _ordered, ("torch", "Size"): _size}
+_PLAIN: Builders = {("collections", "OrderedDict"): _ordered, ("torch", "Size"): size}
 
 
 class _Whole(io.BytesIO):
@@ -196,7 +196,7 @@ class _Whole(io.BytesIO):
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, builders: Builders, persistent: Callable[[Any], object] | None) -> None:
         super().__init__(_Whole(data), encoding="utf-8")
-        self._builders, self._persistent = {**_PLAIN, _GETATTR: self._attribute, **builders}, persistent
+        self._builders, self._persistent = {**_PLAIN, **builders}, persistent
         self._seen: set[tuple[str, str]] = set()
 
     def _count(self, module: str, name: str) -> None:
@@ -217,8 +217,10 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         self._count(module, name)
-        builder = self._builders.get((module, name))
-        # A pickle can set attributes on what it names, so it gets a wrapper that has none to set.
+        builder = self._attribute if (module, name) == _GETATTR else self._builders.get((module, name))
+        if isinstance(builder, type) and "__setstate__" in vars(builder):
+            return builder
+        # A pickle can set attributes on a function that it names, so it gets a wrapper that has none to set.
         return builder.__call__ if builder else named(module, name)  # type: ignore[operator]
 
     def persistent_load(self, request: tuple[Any, ...]) -> object:
@@ -234,7 +236,8 @@ def loads(
     data: bytes, file: SourceFile, builders: Builders | None = None, persistent: Callable[[Any], object] | None = None
 ) -> Any:
     try:
-        return _Unpickler(with_checks(data), builders or {}, persistent).load()
+        data = with_checks(data)  # which frees the first copy, if the caller keeps none
+        return _Unpickler(data, builders or {}, persistent).load()
     except (Refusal, OSError):
         raise
     except PastLimit as error:

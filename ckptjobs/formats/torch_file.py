@@ -5,7 +5,7 @@ In a tree, dicts, lists, tuples and scalars are themselves, a tensor is a `Lazy`
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
@@ -147,8 +147,8 @@ def _protocol(data: bytes) -> int:
     return max(data[1], 2) if data.startswith(b"\x80") else 2
 
 
-def _opened(where: Record, reader: Reader) -> zips.Archive:
-    archive = zips.Archive(where, reader)
+def _opened(where: Record, bytes_at: zips.BytesAt) -> zips.Archive:
+    archive = zips.Archive(where, bytes_at)
     if "byteorder" in archive.entries and archive.read("byteorder") != b"little":
         fix = "Load it with torch.load on a little-endian machine and save it again."
         raise Refusal(where.file.path, "it was saved on a big-endian machine", fix)
@@ -157,7 +157,7 @@ def _opened(where: Record, reader: Reader) -> zips.Archive:
 
 def read_record(where: Record, reader: Reader) -> TorchFile:
     """An archive inside a larger file."""
-    archive = _opened(where, reader)
+    archive = _opened(where, reader.bytes_at)
     data = archive.read("data.pkl")
     return TorchFile(_tree(data, where.file, lambda key, size: archive.record(f"data/{key}")), _protocol(data))
 
@@ -171,18 +171,18 @@ class _Pattern(NamedTuple):
     tensor: Stored
 
 
-def read_tensor(where: Record, reader: Reader, like_shape: Shape = ()) -> Stored:
+def read_tensor(where: Record, bytes_at: zips.BytesAt, patterns: dict[Hashable, Any], like_shape: Shape = ()) -> Stored:
     """An archive of one tensor. One of the same size and head as an earlier one differs only in data and CRC.
 
     `like_shape` keeps apart the patterns of tensors that are equally large.
     """
     kind = where.size, like_shape
-    known: _Pattern | None = reader.notes.get(kind)
-    if known and reader.bytes_at(where.file, where.start, len(known.head)) == known.head:
-        crc, like = int.from_bytes(reader.bytes_at(where.file, where.start + known.crc_at, 4), "little"), known.tensor
+    known: _Pattern | None = patterns.get(kind)
+    if known and bytes_at(where.file, where.start, len(known.head)) == known.head:
+        crc, like = int.from_bytes(bytes_at(where.file, where.start + known.crc_at, 4), "little"), known.tensor
         record = Record(where.file, where.start + len(known.head), like.record.size, crc, where.name)
         return Stored(record, like.dtype, like.shape, like.strides, like.offset)
-    archive, names = _opened(where, reader), []
+    archive, names = _opened(where, bytes_at), []
 
     def record_of(key: str, size: int) -> Record:
         names.append(f"data/{key}")
@@ -193,8 +193,8 @@ def read_tensor(where: Record, reader: Reader, like_shape: Shape = ()) -> Stored
         raise unknown_class(where.file.path, where.name, tensor)
     length = tensor.record.start - where.start
     if len(names) == 1 and archive.entries["data.pkl"].offset < length <= _LONGEST_HEAD:
-        head = reader.bytes_at(where.file, where.start, length)
-        reader.notes[kind] = _Pattern(head, archive.entries[names[0]].crc_at, tensor)
+        head = bytes_at(where.file, where.start, length)
+        patterns[kind] = _Pattern(head, archive.entries[names[0]].crc_at, tensor)
     return tensor
 
 
@@ -241,7 +241,7 @@ def is_cut_short(path: Path) -> bool:
         if not zips.MAGIC.startswith(reader.bytes_at(file, 0, min(4, file.size))):
             return False
         try:
-            zips.Archive(Record(file, 0, file.size), reader)
+            zips.Archive(Record(file, 0, file.size), reader.bytes_at)
         except Refusal:
             return True
     return False
@@ -253,7 +253,7 @@ def pickle_digest(path: Path) -> str:
     with Reader() as reader:
         if reader.bytes_at(file, 0, min(4, file.size)) != zips.MAGIC:
             return str(path)
-        archive = zips.Archive(Record(file, 0, file.size, name="the archive"), reader)
+        archive = zips.Archive(Record(file, 0, file.size, name="the archive"), reader.bytes_at)
         return xxh3_64_hexdigest(archive.read("data.pkl"))
 
 

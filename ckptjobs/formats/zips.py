@@ -2,16 +2,16 @@
 
 import struct
 import zlib
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from ckptjobs.core import limits
 from ckptjobs.core.errors import Corrupt, Refusal
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import Part, Trailer, size_of
-from ckptjobs.core.reader import Reader
-from ckptjobs.core.sources import RESTORE, Record
+from ckptjobs.core.sources import RESTORE, Record, SourceFile
 
 MAGIC = b"PK\x03\x04"
 
@@ -22,9 +22,15 @@ _END64 = struct.Struct("<4sQ2H2I4Q")
 _LOCATOR = struct.Struct("<4sIQI")
 _FULL = 0xFFFFFFFF
 _PEEK = 1024  # the head and the tail of a DCP chunk's archive hold all its headers
+_LONGEST_PEEK = 32 << 10
+_DESCRIPTORS = (16, 24)  # the bytes that follow a record's data, without and with zip64
 _ALIGN = 64
 _FLAGS = 0x0808  # names are UTF-8, and each record's CRC follows its data
 _DATE = 0x21  # 1980-01-01, so that equal content gives equal bytes
+
+
+BytesAt = Callable[[SourceFile, int, int], bytes]
+"""Gives the bytes of a file at a position, of a size."""
 
 
 class _Entry(NamedTuple):
@@ -40,10 +46,12 @@ class _Entry(NamedTuple):
 class Archive:
     """A zip archive that fills a record. Names leave out the folder that torch puts first."""
 
-    def __init__(self, where: Record, reader: Reader) -> None:
-        self._where, self._reader = where, reader
+    def __init__(self, where: Record, bytes_at: BytesAt) -> None:
+        self._where, self._bytes_at = where, bytes_at
+        is_whole_file = where.size == where.file.size
+        self._peek = _LONGEST_PEEK if is_whole_file else _PEEK
         self._head = self._tail = b""
-        self._head = self._bytes(0, min(_PEEK, where.size))
+        self._head = self._bytes(0, min(self._peek, where.size))
         try:
             self.entries = self._directory()
         except struct.error:
@@ -60,10 +68,10 @@ class Archive:
             return self._head[start : start + size]
         if size + beyond <= len(self._tail):
             return self._tail[len(self._tail) - size - beyond : len(self._tail) - beyond]
-        return self._reader.bytes_at(self._where.file, self._where.start + start, size)
+        return self._bytes_at(self._where.file, self._where.start + start, size)
 
     def _directory(self) -> dict[str, _Entry]:
-        for window in (_PEEK, 1 << 17):  # a comment may follow the end record
+        for window in (self._peek, 1 << 17):  # a comment may follow the end record
             self._tail = self._bytes(max(0, self._where.size - window), min(window, self._where.size))
             if (end := self._tail.rfind(b"PK\x05\x06", 0, max(0, len(self._tail) - _END.size + 4))) >= 0:
                 break
@@ -74,6 +82,7 @@ class Archive:
             place = _LOCATOR.unpack_from(self._tail, end - _LOCATOR.size)[2]
             count, length, start = _END64.unpack(self._bytes(place, _END64.size))[7:]
         self._where.file.require_within(length, limits.ZIP_DIRECTORY_BYTES, "its zip directory")
+        self._directory_start = start
         data, at, entries = self._bytes(start, length), 0, {}
         for _ in range(count):
             fields = _CENTRAL.unpack_from(data, at)
@@ -87,19 +96,45 @@ class Archive:
             at = extra + fields[11] + fields[12]
         return entries
 
+    @cached_property
+    def _ends(self) -> dict[int, int]:
+        """The offset of each record -> that of what follows it."""
+        return dict(pairwise([*sorted(entry.offset for entry in self.entries.values()), self._directory_start]))
+
+    def _start_as_torch_puts_it(self, name: str) -> int | None:
+        """torch aligns a record's data, and puts nothing but a descriptor between it and the next record."""
+        entry = self.entries[name]
+        for descriptor in _DESCRIPTORS:
+            start = self._ends[entry.offset] - descriptor - entry.size
+            header = start - entry.offset - _LOCAL.size - len(name)
+            if not start % _ALIGN and 0 < header < _PEEK and entry.size == entry.packed and entry.crc:
+                return start if start + entry.size <= self._where.size else None
+        return None
+
+    @cached_property
+    def _is_laid_out_by_torch(self) -> bool:
+        """Then the directory tells where each record's data begins, which saves a request for each."""
+        first = min(self.entries, key=lambda name: self.entries[name].offset)
+        return self._start_as_torch_puts_it(first) == self._start_in_header(first)
+
     def _find(self, name: str) -> tuple[_Entry, int]:
-        """The entry, and where its data begins. Only the local header knows that."""
+        """The entry, and where its data begins."""
         if (entry := self.entries.get(name)) is None:
             raise self._damaged(f"has no record {name[:100]}")
+        start = self._is_laid_out_by_torch and self._start_as_torch_puts_it(name)
+        return entry, start or self._start_in_header(name)
+
+    def _start_in_header(self, name: str) -> int:
+        entry = self.entries[name]
         header = _LOCAL.unpack(self._bytes(entry.offset, _LOCAL.size))
-        start = entry.offset + _LOCAL.size + header[9] + header[10]
+        start: int = entry.offset + _LOCAL.size + header[9] + header[10]
         if (
             header[0] != MAGIC
             or start + entry.packed > self._where.size
             or not (entry.method or entry.size == entry.packed)
         ):
             raise self._damaged(f"has a damaged header for record {name}")
-        return entry, start
+        return start
 
     def record(self, name: str) -> Record:
         entry, start = self._find(name)

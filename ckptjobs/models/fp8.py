@@ -1,14 +1,18 @@
 """Block FP8, as DeepSeek and transformers store it: float8 values, and for each block a scale to multiply them by."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import pairwise
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ckptjobs.core import kernels
 from ckptjobs.core.dtypes import BFLOAT16, FLOAT8, FLOAT32, UINT8, Array, DType
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Computed, Lazy, Shape, regions
+from ckptjobs.core.lazy import Computed, Lazy, Shape
 from ckptjobs.core.reader import Reader
 
 SCALE = "_scale_inv"
@@ -32,31 +36,36 @@ def _grid(shape: Shape, block: Shape) -> Shape:
     return (*shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=True)))
 
 
-def _spread(of_blocks: Array, start: Shape, shape: Shape, block: Shape) -> Array:
-    """One value for each element of a region, from one for each block that the region touches."""
-    for axis, side in zip((-2, -1), block, strict=True):
-        of_blocks = of_blocks.take((start[axis] % side + np.arange(shape[axis])) // side, axis)
-    return of_blocks
+def _row_of_blocks(start: Shape, block: Shape) -> Shape:
+    """The index of the scales for a strip that begins here."""
+    return (*start[:-2], start[-2] // block[0])
 
 
-def _blocks_under(start: Shape, shape: Shape, block: Shape) -> tuple[Shape, Shape]:
-    first = (*start[:-2], *(at // side for at, side in zip(start[-2:], block, strict=True)))
-    stop = _grid(tuple(map(int.__add__, start, shape)), block)
-    return first, tuple(map(int.__sub__, stop, first))
+def _strips(start: Shape, out: Array, height: int) -> Iterator[tuple[Shape, Array]]:
+    """The start and the view of each matrix of `out`'s rows that lie in one row of blocks."""
+    first, stop = start[-2], start[-2] + out.shape[-2]
+    edges = [first, *range(first - first % height + height, stop, height), stop]
+    for outer in np.ndindex(out.shape[:-2]):
+        for low, high in pairwise(edges):
+            yield (*map(int.__add__, start[:-2], outer), low, start[-1]), out[outer][low - first : high - first]
 
 
-def _factors(scales: Lazy, start: Shape, shape: Shape, block: Shape, reader: Reader) -> Array:
-    values = scales.crop(*_blocks_under(start, shape, block)).values(reader).astype(np.float32)
-    return _spread(np.exp2(values - 127) if scales.dtype is UINT8 else values, start, shape, block)
+def _for_each_column(of_blocks: Array, first: int, count: int, width: int) -> Array:
+    return of_blocks.take(np.arange(first, first + count) // width)
 
 
 def _dequantized(weight: Lazy, scales: Lazy, block: Shape, dtype: DType) -> Lazy:
-    table = np.arange(256, dtype=np.uint8).view(weight.dtype.numeric).astype(np.float32)
+    def all_scales(reader: Reader) -> Array:
+        values = scales.values(reader).astype(np.float32)
+        return np.exp2(values - 127) if scales.dtype is UINT8 else values
 
-    def compute(start: Shape, shape: Shape, reader: Reader) -> Array:
-        values = table.take(weight.crop(start, shape).read(reader))
-        values *= _factors(scales, start, shape, block, reader)
-        return values.astype(dtype.numeric)
+    def compute(start: Shape, out: Array, reader: Reader) -> None:
+        share = out.size / prod(weight.shape)
+        factors = reader.shelf.value(scales, 4 * prod(scales.shape), partial(all_scales, reader), share)
+        values = kernels.widened(weight.crop(start, out.shape).read(reader), weight.dtype)
+        for corner, strip in _strips(start, values, block[0]):
+            strip *= _for_each_column(factors[_row_of_blocks(corner, block)], corner[-1], strip.shape[1], block[1])
+        kernels.convert(values, FLOAT32, dtype, out)
 
     return Computed(dtype, weight.shape, compute)
 
@@ -69,7 +78,7 @@ def dequantized(
     block = block_of(config, where)
     small = [name for name, t in tensors.items() if t.dtype.name.startswith("float8") and not name.endswith(SCALE)]
     if bare := [name for name in small if block is None or name + SCALE not in tensors]:
-        cause = f"these weights are quantised to FP8, but have no block scales, or config.json gives no block size: {some(bare)}"
+        cause = f"these weights are quantised to FP8, but lack block scales or a block size in the config: {some(bare)}"
         raise Refusal(where, cause, "Use the model's bfloat16 weights.")
     for name in small:
         assert block
@@ -81,41 +90,57 @@ def dequantized(
     return result
 
 
-def quantized(weight: Lazy, block: Shape, scale_dtype: DType, powers_of_two: bool) -> tuple[Lazy, Lazy]:
-    """The float8 values and their scales. A block's largest value maps to float8's, and zeros get scale 1."""
+class _Quantized(Lazy):
+    """The float8 values. Each row of blocks is read once, and leaves its multipliers for `scales`."""
 
-    def largest(start: Shape, shape: Shape, reader: Reader) -> Array:
-        corner = (*start[:-2], *map(int.__mul__, start[-2:], block))
-        sides = (
-            min(n * side, size - at)
-            for n, side, size, at in zip(shape[-2:], block, weight.shape[-2:], corner[-2:], strict=True)
-        )
-        values = np.abs(weight.crop(corner, (*shape[:-2], *sides)).values(reader).astype(np.float32))
-        for axis, side in zip((-1, -2), reversed(block), strict=True):
-            values = np.maximum.reduceat(values, np.arange(0, values.shape[axis], side), axis)
-        return values
+    def __init__(self, weight: Lazy, block: Shape, scale_dtype: DType, powers_of_two: bool) -> None:
+        self.dtype, self.shape = FLOAT8, weight.shape
+        self._weight, self._block = weight, block
+        self._scale_dtype, self._powers_of_two = scale_dtype, powers_of_two
+        self._known: dict[Shape, Array] = {}
 
-    def multipliers(start: Shape, shape: Shape, reader: Reader) -> Array:
+    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+        height, width = self._block
+        for corner, strip in _strips(start, out, height):
+            index = _row_of_blocks(corner, self._block)
+            rows = self._rows(index, reader)
+            multipliers = self._known[index] = self._multipliers(rows)
+            values = rows[corner[-2] % height :, corner[-1] :][: strip.shape[0], : strip.shape[1]]
+            values *= _for_each_column(multipliers, corner[-1], strip.shape[1], width)
+            kernels.convert_in_range(values, FLOAT8, strip)
+
+    def scales(self, start: Shape, out: Array, reader: Reader) -> None:
+        for corner, row in _strips(start, out, 1):
+            multipliers = self._known.pop(corner[:-1], None)
+            if multipliers is None:
+                multipliers = self._multipliers(self._rows(corner[:-1], reader))
+            inverse = 1 / multipliers[corner[-1] : corner[-1] + row.size]
+            row.view(self._scale_dtype.numeric)[0] = np.log2(inverse) + 127 if self._scale_dtype is UINT8 else inverse
+
+    def _rows(self, index: Shape, reader: Reader) -> Array:
+        """A row of blocks, in float32."""
+        first = index[-1] * self._block[0]
+        shape = min(self._block[0], self.shape[-2] - first), self.shape[-1]
+        rows = self._weight.crop((*index[:-1], first, 0), (*[1] * (self.ndim - 2), *shape))
+        return kernels.widened(rows.read(reader).reshape(shape), rows.dtype)
+
+    def _multipliers(self, rows: Array) -> Array:
         """What each block's values are multiplied by, and so the reciprocal of its stored scale."""
-        pieces = regions(shape, max(1, (1 << 19) // (block[0] * block[1])))
-        found = [largest(tuple(map(int.__add__, start, at)), size, reader).ravel() for at, size in pieces]
-        peak = np.concatenate(found).reshape(shape)
+        of_columns = np.maximum(rows.max(axis=0), -rows.min(axis=0))
+        peak = np.maximum.reduceat(of_columns, np.arange(0, len(of_columns), self._block[1]))
         if not np.isfinite(peak).all():
             raise Refusal("--quantize-like-origin", "a weight is NaN or infinite", "Use an earlier iteration.")
         with np.errstate(over="ignore"):  # a reciprocal and a product, as torch divides a number by a tensor
             factor: Array = np.minimum(1 / np.where(peak > 0, peak, _LARGEST) * _LARGEST, np.float32(2**126))
         factor = np.where(peak > 0, factor, np.float32(1))
-        if powers_of_two:
+        if self._powers_of_two:
             return 1 / np.exp2(np.ceil(np.log2(1 / factor)))
-        return factor if scale_dtype is FLOAT32 else 1 / (1 / factor).astype(scale_dtype.numeric).astype(np.float32)
+        if self._scale_dtype is FLOAT32:
+            return factor
+        return 1 / (1 / factor).astype(self._scale_dtype.numeric).astype(np.float32)
 
-    def values(start: Shape, shape: Shape, reader: Reader) -> Array:
-        factors = _spread(multipliers(*_blocks_under(start, shape, block), reader), start, shape, block)
-        factors *= weight.crop(start, shape).values(reader).astype(np.float32)
-        return np.clip(factors, -_LARGEST, _LARGEST).astype(FLOAT8.numeric)
 
-    def scales(start: Shape, shape: Shape, reader: Reader) -> Array:
-        inverse = 1 / multipliers(start, shape, reader)
-        return (np.log2(inverse) + 127 if scale_dtype is UINT8 else inverse).astype(scale_dtype.numeric)
-
-    return Computed(FLOAT8, weight.shape, values), Computed(scale_dtype, _grid(weight.shape, block), scales)
+def quantized(weight: Lazy, block: Shape, scale_dtype: DType, powers_of_two: bool) -> tuple[Lazy, Lazy]:
+    """The float8 values and their scales. A block's largest value maps to float8's, and zeros get scale 1."""
+    values = _Quantized(weight, block, scale_dtype, powers_of_two)
+    return values, Computed(scale_dtype, _grid(weight.shape, block), values.scales)

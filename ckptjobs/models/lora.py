@@ -3,15 +3,20 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from math import prod
 from pathlib import Path
 
 import numpy as np
 
+from ckptjobs.core import dtypes, kernels
 from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Computed, Lazy, Shape, join, stack
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.values import cast
+
+_SUMMED_AT_ONCE = 1 << 17  # elements, whose float64 sums stay in the processor's cache
 
 _FACTOR = re.compile(
     r"(?P<module>.+)\.(?P<kind>lora_(?:embedding_)?)(?P<side>[AB])(?:\.(?P<adapter>(?!bias$)[^.]+))??(?:\.weight)?"
@@ -104,11 +109,22 @@ def merged(weight: Lazy, factors: Factors, scale: float, transposed: bool, dtype
         cause = f"LoRA factors of {factors.a} and {factors.b} cannot be added to {weight}"
         raise Refusal(where, cause, "Use --lora adapter.")
 
-    def compute(start: Shape, shape: Shape, reader: Reader) -> Array:
-        rows = left.narrow(0, start[0], shape[0]).values(reader).astype(np.float64)
-        total: Array = (rows * scale) @ right.narrow(1, start[1], shape[1]).values(reader).astype(np.float64)
-        total += weight.crop(start, shape).values(reader).astype(np.float64)
-        return total.astype(dtype.numeric)
+    def widened_factors(reader: Reader) -> tuple[Array, Array]:
+        return left.values(reader).astype(np.float64) * scale, right.values(reader).astype(np.float64)
+
+    def compute(start: Shape, out: Array, reader: Reader) -> None:
+        size, share = 8 * (prod(left.shape) + prod(right.shape)), out.size / prod(weight.shape)
+        rows, columns = reader.shelf.value(compute, size, partial(widened_factors, reader), share)
+        base = weight.crop(start, out.shape).values(reader)
+        if weight.dtype.size < 4:
+            base = kernels.widened(base, weight.dtype)
+        total = base if dtype.size <= 4 and base.itemsize == 4 else np.empty(out.shape, np.float64)
+        step = max(1, _SUMMED_AT_ONCE // out.shape[1])
+        for first in range(0, len(out), step):
+            strip = slice(first, min(first + step, len(out)))
+            change = rows[start[0] :][strip] @ columns[:, start[1] : start[1] + out.shape[1]]
+            np.add(change, base[strip], out=total[strip], casting="same_kind")
+        kernels.convert(total, dtypes.BY_NAME[total.dtype.name], dtype, out)
 
     return Computed(dtype, weight.shape, compute)
 

@@ -160,9 +160,8 @@ def _transposed(tensor: Lazy) -> Lazy:
 def shifted(tensor: Lazy, amount: int) -> Lazy:
     """The sum is made and kept in float32. In bfloat16, adding 1 would round most of a small value away."""
 
-    def compute(start: Shape, shape: Shape, reader: Reader) -> Array:
-        values: Array = tensor.crop(start, shape).values(reader).astype(np.float32) + np.float32(amount)
-        return values
+    def compute(start: Shape, out: Array, reader: Reader) -> None:
+        out.view(np.float32)[...] = tensor.crop(start, out.shape).values(reader).astype(np.float32) + np.float32(amount)
 
     return Computed(FLOAT32, tensor.shape, compute)
 

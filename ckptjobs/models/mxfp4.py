@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ckptjobs.core.dtypes import UINT8, Array, DType
+from ckptjobs.core import kernels
+from ckptjobs.core.dtypes import FLOAT32, UINT8, Array, DType
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Computed, Lazy, Shape
 from ckptjobs.core.reader import Reader
@@ -32,7 +33,8 @@ def dequantized(tensors: Mapping[str, Lazy], where: str, dtype: DType) -> dict[s
 
 
 def _decoded(blocks: Lazy, scales: Lazy, dtype: DType) -> Lazy:
-    def compute(start: Shape, shape: Shape, reader: Reader) -> Array:
+    def compute(start: Shape, out: Array, reader: Reader) -> None:
+        shape = out.shape
         first, skipped = divmod(start[2], _BLOCK)
         corner, size = (*start[:2], first), (*shape[:2], -(-(skipped + shape[2]) // _BLOCK))
         packed = blocks.crop((*corner, 0), (*size, _BLOCK // 2)).read(reader)
@@ -40,6 +42,6 @@ def _decoded(blocks: Lazy, scales: Lazy, dtype: DType) -> Lazy:
         powers = scales.crop(corner, size).read(reader).astype(np.int32) - 127
         with np.errstate(over="ignore"):
             rows = np.ldexp(values, powers[..., None]).reshape(*shape[:2], -1)
-        return rows[..., skipped : skipped + shape[2]].astype(dtype.numeric)
+        kernels.convert(rows[..., skipped : skipped + shape[2]], FLOAT32, dtype, out)
 
     return Computed(dtype, (*scales.shape[:2], scales.shape[2] * _BLOCK), compute)

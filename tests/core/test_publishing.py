@@ -13,7 +13,7 @@ import pytest
 import xxhash
 
 import ckptjobs
-from ckptjobs.core import engine, receipt
+from ckptjobs.core import outputs, receipt
 from tests.fsdp.trainers import saved_pair
 from tests.helpers import assert_refused, assert_same_tensors, bits, cli, hf_weights, save_dcp, snapshot, words
 
@@ -143,7 +143,7 @@ def test_a_write_back_error_that_the_kernel_reports_once_fails_the_job(job, tmp_
             raise failures.pop()
         fsync(descriptor)
 
-    monkeypatch.setattr(engine, "_RELEASE_EVERY", 1000)
+    monkeypatch.setattr(outputs, "_RELEASE_EVERY", 1000)
     monkeypatch.setattr(os, "fsync", failing_once)
     result = job()
     assert result.status == 1 and "model.safetensors: Input/output error" in result.err

@@ -55,13 +55,6 @@ def test_a_source_is_asked_about_by_opening_it_since_stat_may_be_cached(tmp_path
         sources.require_unchanged([file])
 
 
-def test_files_that_a_pools_threads_open_are_watched(tmp_path):
-    (path := tmp_path / "shard").touch()
-    with sources.watching() as files, sources.pool(2) as threads:
-        threads.submit(sources.SourceFile, path).result()
-    assert [file.path for file in files] == [path]
-
-
 @pytest.mark.parametrize("name", ["a/b", "link/new/..", "link/../new/deep", "dangling", "dangling/below", "a/file/x"])
 def test_a_real_path_is_the_one_that_pathlib_gives(tmp_path, name):
     (tmp_path / "a/b").mkdir(parents=True)

@@ -24,7 +24,7 @@ from ckptjobs.cli import main
 from ckptjobs.core import claim, storage
 
 CHANGES = ("mkdir", "rename", "replace", "rmdir", "unlink")
-OTHERS = ("stat", "lstat", "fstat", "statvfs", "listdir", "scandir", "readlink", "open", "preadv", "write", "fsync")
+OTHERS = ("stat", "lstat", "fstat", "statvfs", "listdir", "scandir", "readlink", "open", "preadv", "pwrite", "fsync")
 _RANDOM = re.compile(r"[0-9]{8}-[0-9]{6}-\w+|(\+\w+){4}|[0-9a-f]{8,}")  # in the names of batches, claims and drafts
 _readlink = os.readlink
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from ckptjobs.core import engine, storage
 from tests.helpers import cli, process_context
 
-WRITES = {"write", "fsync", "create", "os.mkdir", "os.rename"}
+WRITES = {"pwrite", "fsync", "create", "os.mkdir", "os.rename"}
 READS = {"preadv", "open"}
 
 
@@ -75,7 +75,7 @@ def _child(words, root, fault, report, start):
     def counting(call):
         return lambda *args: event(call.__name__) or call(*args)
 
-    os.write, os.preadv, os.fsync = map(counting, (os.write, os.preadv, os.fsync))
+    os.pwrite, os.preadv, os.fsync = map(counting, (os.pwrite, os.preadv, os.fsync))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     engine.BLOCK = 4096  # tiny files, and yet many blocks

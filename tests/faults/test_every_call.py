@@ -57,7 +57,7 @@ def scene(tmp_path):
 def test_a_forced_conversion_leaves_the_old_output_or_the_new_one(scene):
     ok(*scene.convert(1))
     counts = scene.sweep(scene.convert(2), 0, {"out": scene.right[1]}, {"out": scene.right[2]})
-    assert {"preadv", "write", "fsync", "mkdir", "rename", "unlink", "rmdir"} <= set(counts["kinds"])
+    assert {"preadv", "pwrite", "fsync", "mkdir", "rename", "unlink", "rmdir"} <= set(counts["kinds"])
 
 
 def test_a_forced_conversion_never_takes_the_users_files_for_absent(scene):

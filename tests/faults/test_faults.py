@@ -119,7 +119,7 @@ def test_a_source_that_changes_during_the_copy_is_refused(scene, rounds, kind):
 
 def test_a_second_job_aimed_at_one_output_is_refused(scene):
     scene.reset()
-    first_write = [name for name, _ in scene.clean.events].index("write") + 1
+    first_write = [name for name, _ in scene.clean.events].index("pwrite") + 1
     first = Run(scene.words("new"), scene.root, Fault("SIGSTOP", first_write)).wait_until_stopped()
     try:
         second = scene.run("old").result

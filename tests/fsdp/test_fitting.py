@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 import ckptjobs
-from ckptjobs.trainers.huggingface.origin import PLAIN_CLASSES
+from ckptjobs.trainers.huggingface.origin import PLAIN_CLASSES, UNTIED_BY_DEFAULT
 from tests.fsdp.trainers import saved_pair
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok, randomized, save_dcp
 
@@ -97,6 +97,11 @@ def test_any_architecture_goes_to_its_names_on_disk_and_back(tmp_path, name, wit
 def test_plain_classes_have_the_same_names_on_disk_and_in_memory(tmp_path, name):
     model, on_disk = saved_pair(tmp_path, getattr(transformers, name).config_class.model_type)
     assert_same_tensors(on_disk, model.state_dict())
+
+
+@pytest.mark.parametrize("model_type", UNTIED_BY_DEFAULT)
+def test_what_we_take_for_untied_by_default_is_so(model_type):
+    assert transformers.AutoConfig.for_model(model_type).tie_word_embeddings is False
 
 
 def test_an_old_origin_keeps_its_names_and_loses_its_masks(tmp_path):

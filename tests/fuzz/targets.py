@@ -32,7 +32,7 @@ def zip_records(home, data):
     (home / "file.pt").write_bytes(data)
     with suppress(ckptjobs.Refusal), Reader() as reader:  # as a DCP chunk, whose second reading goes by the first
         chunk = Record(SourceFile(home / "file.pt"), 0, len(data))
-        _read_some([torch_file.read_tensor(chunk, reader) for _ in range(2)])
+        _read_some([torch_file.read_tensor(chunk, reader.bytes_at, reader.notes) for _ in range(2)])
     _read_and_lay_out(home / "file.pt")
 
 

@@ -1,4 +1,4 @@
-"""A Megatron run with flat buckets, laid out with plain torch in one process. Its state is AdamW's on the same model."""
+"""A Megatron run with flat buckets, laid out by plain torch in one process. Its state is AdamW's on the same model."""
 
 import copy
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from ckptjobs.core import sources
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers import adam
 from ckptjobs.trainers.adam import Group, Optimizer, Trained
@@ -17,7 +18,7 @@ from ckptjobs.trainers.deepspeed.partitions import PieceByPiece, Run
 from ckptjobs.trainers.deepspeed.source import MASTER, OptimizerSource
 from ckptjobs.trainers.deepspeed.tags import Tag
 from ckptjobs.trainers.deepspeed.universal import Universal
-from ckptjobs.trainers.deepspeed.zero import FILES_AT_ONCE, ZeroFiles
+from ckptjobs.trainers.deepspeed.zero import ZeroFiles
 from ckptjobs.trainers.huggingface import run_settings
 from ckptjobs.trainers.save import Save
 from ckptjobs.trainers.state import State
@@ -69,8 +70,7 @@ class DeepSpeedCheckpoint(Checkpoint):
         shapes = self._model.frozen()
         if not shapes:
             return {}
-        with sources.pool(FILES_AT_ONCE) as threads:
-            fragments = list(threads.map(lambda path: ModelFile(path).tensors(_FRAGMENTS), self._model_paths))
+        fragments = overlapped(lambda path: ModelFile(path).tensors(_FRAGMENTS), self._model_paths)
         frozen: dict[str, Lazy] = {}
         for name, shape in shapes.items():
             runs = []
@@ -155,8 +155,7 @@ def _require_one_save(paths: Sequence[Path]) -> None:
     """The model files of one save mostly have one pickle, so a thousand ranks' need not all be parsed."""
     if len(paths) == 1:
         return
-    with sources.pool(FILES_AT_ONCE) as threads:
-        digests = list(threads.map(torch_file.pickle_digest, paths))
+    digests = overlapped(torch_file.pickle_digest, paths)
     examples = dict(zip(digests, paths, strict=True))
     facts = {digest: ModelFile(path).facts() for digest, path in examples.items()}
     by_file = {path.name: facts[digest] for path, digest in zip(paths, digests, strict=True)}

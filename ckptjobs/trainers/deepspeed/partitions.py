@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ckptjobs.core.dtypes import Array
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy, Shape, join
-from ckptjobs.core.reader import Reader
+from ckptjobs.core.lazy import Lazy, Moved, Shape, join
+from ckptjobs.core.reads import Reads
 from ckptjobs.trainers.deepspeed.model_file import Shapes
 
 STALE = "They come from another save. Remove the stale files, or choose another iteration."
@@ -97,7 +97,7 @@ class PieceByPiece:
         return tensors
 
 
-class _Pieces(Lazy):
+class _Pieces(Moved):
     """The same stretch of each run, end to end. A `join` would need an object for each rank of each parameter."""
 
     __slots__ = ("first", "length", "runs")
@@ -113,9 +113,9 @@ class _Pieces(Lazy):
     def stored_run(self, first: int) -> Lazy | None:
         return self._piece_from(first).stored_run(0)
 
-    def fill(self, start: Shape, out: Array, reader: Reader) -> None:
+    def request(self, start: Shape, out: Array, reads: Reads) -> None:
         done = 0
         while done < len(out):
             piece = self._piece_from(start[0] + done)
-            piece.fill((0,), out[done : done + piece.shape[0]], reader)
+            piece.request((0,), out[done : done + piece.shape[0]], reads)
             done += piece.shape[0]

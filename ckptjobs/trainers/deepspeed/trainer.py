@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.receipt import Iteration
+from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers.deepspeed import tags
 from ckptjobs.trainers.deepspeed.checkpoint import DeepSpeedCheckpoint
@@ -32,7 +33,9 @@ def _lacks_something(tag: Tag, is_latest: bool) -> bool:
     were_deleted = is_latest and not tag.optimizer_files
     if model.has_masters and not tag.is_universal and not were_deleted:
         wanted += tag.optimizer_files_of(model.ranks)
-    return not set(wanted) <= set(tag.names) or any(torch_file.is_cut_short(tag.folder / name) for name in wanted)
+    if not set(wanted) <= set(tag.names):
+        return True
+    return any(overlapped(torch_file.is_cut_short, [tag.folder / name for name in wanted]))
 
 
 class DeepSpeed(Trainer):

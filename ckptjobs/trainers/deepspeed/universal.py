@@ -5,16 +5,17 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import sources, storage
+from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.sources import RESTORE, named_by
+from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers.agreement import section
 from ckptjobs.trainers.deepspeed.model_file import ModelFile
 from ckptjobs.trainers.deepspeed.source import MASTER, OptimizerSource, is_master_of
 from ckptjobs.trainers.deepspeed.tags import UNIVERSAL, Tag
-from ckptjobs.trainers.deepspeed.zero import FILES_AT_ONCE, steps_in
+from ckptjobs.trainers.deepspeed.zero import steps_in
 
 
 class Universal(OptimizerSource):
@@ -39,8 +40,7 @@ class Universal(OptimizerSource):
         raise Refusal(path, f"it holds no tensor of the shape {list(shape)}, which {name} has", RESTORE)
 
     def tensors(self, slot: str) -> dict[str, Lazy]:
-        with sources.pool(FILES_AT_ONCE) as threads:
-            found = dict(zip(self._shapes, threads.map(lambda n: self._tensor(n, slot), self._shapes), strict=True))
+        found = dict(zip(self._shapes, overlapped(lambda name: self._tensor(name, slot), self._shapes), strict=True))
         if slot == MASTER and not self._is_stage_3:
             self._require_own_masters(found)
         return found

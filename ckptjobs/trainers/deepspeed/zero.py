@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import sources
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.sources import SourceFile
+from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers import adam
 from ckptjobs.trainers.agreement import brief, require_same_facts, section
@@ -15,8 +15,6 @@ from ckptjobs.trainers.deepspeed.model_file import ModelFile, parallelism, unsup
 from ckptjobs.trainers.deepspeed.partitions import STALE, EndToEnd, PieceByPiece, Run
 from ckptjobs.trainers.deepspeed.source import MASTER, OptimizerSource, is_master_of
 from ckptjobs.trainers.deepspeed.tags import Tag
-
-FILES_AT_ONCE = 8
 
 
 class _Rank:
@@ -72,9 +70,8 @@ class ZeroFiles(OptimizerSource):
         if "offloaded_tensors" in tag.names:
             raise unsupported(tag.folder, "the optimizer offloaded to NVMe", "it has offloaded_tensors")
         paths = tag.require_exactly(tag.optimizer_files_of(model.ranks), tag.optimizer_files, model.ranks)
-        with sources.pool(FILES_AT_ONCE) as threads:
-            self._ranks = list(threads.map(lambda path: _Rank(path, tag.is_stage_3), paths))
-            facts = list(threads.map(_Rank.facts, self._ranks))
+        self._ranks = overlapped(lambda path: _Rank(path, tag.is_stage_3), paths)
+        facts = overlapped(_Rank.facts, self._ranks)
         first, groups = self._ranks[0], model.groups()
         if len(first.partition_counts()) > 1 or first.saved.get("ds_zero_partition_groups"):
             raise parallelism(paths[0], "expert", "its groups are cut over different numbers of ranks")

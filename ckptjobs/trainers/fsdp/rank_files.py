@@ -8,6 +8,7 @@ from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy, Shape
 from ckptjobs.core.sources import RESTORE, SourceFile, read_json
+from ckptjobs.core.streams import overlapped
 from ckptjobs.core.tiles import assemble
 from ckptjobs.formats import sharded_tensors, torch_file
 from ckptjobs.formats.sharded_tensors import Held
@@ -63,10 +64,9 @@ def read(folder: Path, names: Sequence[str]) -> tuple[State, int]:
     """The whole tensors, and the number of ranks."""
     paths = _paths(folder, names)
     held: dict[str, list[Held]] = {}
-    for path in paths:
-        file, tree = SourceFile(path), torch_file.read(path).tree
+    for file, tree in overlapped(lambda path: (SourceFile(path), torch_file.read(path).tree), paths):
         if not isinstance(tree, dict) or not all(type(name) is str for name in tree):
-            raise Refusal(path, "it is not a model's state dict", RESTORE)
+            raise Refusal(file.path, "it is not a model's state dict", RESTORE)
         tree = {name: value for name, value in tree.items() if not name.endswith("._extra_state")}
         if held and held.keys() != tree.keys():
             raise file.damaged(f"it differs from rank 0 in having or lacking {some(sorted(held.keys() ^ tree.keys()))}")

@@ -13,6 +13,7 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File, json_file
 from ckptjobs.core.sources import RESTORE, named_by, read_json
 from ckptjobs.core.stored import whole_file
+from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import safetensors_file, torch_file
 from ckptjobs.trainers.save import TRACKER
 
@@ -143,16 +144,20 @@ def unfetched(folder: Path) -> bool:
         status = storage.status(path)
         return status is None or (status.st_size < 200 and storage.read_bytes(path).startswith(b"version https:"))
 
-    return any(map(is_absent, weight_files(folder)))
+    return any(overlapped(is_absent, weight_files(folder)))
+
+
+def _contents(path: Path) -> Any:
+    return safetensors_file.read(path).tensors if path.suffix == ".safetensors" else torch_file.read(path).tree
 
 
 def read_weights(folder: Path) -> dict[str, Lazy]:
     paths = weight_files(folder)
-    if missing := [path.name for path in paths if not storage.exists(path)]:
+    present = overlapped(storage.exists, paths)
+    if missing := [path.name for path, exists in zip(paths, present, strict=True) if not exists]:
         raise Refusal(folder, f"its index names files that are missing: {some(missing)}", "Download the model again.")
     tensors: dict[str, Lazy] = {}
-    for path in paths:
-        found = safetensors_file.read(path).tensors if path.suffix == ".safetensors" else torch_file.read(path).tree
+    for path, found in zip(paths, overlapped(_contents, paths), strict=True):
         if not isinstance(found, dict) or not all(type(k) is str and isinstance(t, Lazy) for k, t in found.items()):
             raise Refusal(path, "it is not a flat dict of tensors", "Save the model with save_pretrained.")
         if twice := found.keys() & tensors.keys():

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 RIGHT_ORIGIN = "Name the origin that this model was trained from."
 HEAD = "lm_head.weight"
 
+UNTIED_BY_DEFAULT = ("deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
+"""Common model types whose weights are not tied unless the config says so, which spares us starting transformers."""
+
 PLAIN_CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 """These have the same names on disk and in memory, keep nothing in float32, and tie nothing unless their config says
 so. Knowing that saves the seconds that transformers takes to start."""
@@ -46,6 +49,8 @@ def open_model(name: str | Path) -> Model:
 
 def is_derived(name: str, tensor: Lazy) -> bool:
     """A table that the model computes from its config. Old releases of transformers saved these."""
+    if name.endswith(".weight"):  # as nearly all do, and the pattern is slow
+        return False
     return bool(_TABLE.search(name)) or (tensor.ndim == 4 and name.endswith(("attn.bias", "attention.bias")))
 
 
@@ -119,6 +124,8 @@ class Origin:
         to safetensors, but older files and other writers have both.
         """
         stated = {section["tie_word_embeddings"] for section in sections(self.config) if _states_tie(section)}
+        if not stated and self.config.get("model_type") in UNTIED_BY_DEFAULT and "auto_map" not in self.config:
+            return False
         if self.is_plain or (stated == {False} and not self.config.get("is_encoder_decoder")):
             return False
         words = [section["vocab_size"] for section in sections(self.config) if section.get("vocab_size")]

@@ -15,6 +15,7 @@ from ckptjobs.core.errors import Corrupt, Refusal, some
 from ckptjobs.core.lazy import Lazy, join
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.stored import Stored, row_strides
+from ckptjobs.core.streams import overlapped
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import torch_file
 from ckptjobs.models.family import Family
@@ -61,6 +62,7 @@ class Legacy(MegatronFiles):
         ranks = range(max(degrees.tp, degrees.ep * degrees.etp))
         self.stages = [[rank_folder(degrees, stage, rank) for rank in ranks] for stage in range(degrees.pp)]
         self._require_files(present)
+        overlapped(self.tree, self._ranks)
 
     def _degrees_of(self, present: Sequence[str]) -> Degrees:
         """Without `args`, a second number is an expert rank if the first file holds the model's end too."""
@@ -75,8 +77,8 @@ class Legacy(MegatronFiles):
         return Degrees(tp, pp, ep, max(1, len(present) // (pp * ep)) if ep > 1 else tp)
 
     def _require_files(self, present: Sequence[str]) -> None:
-        wanted = {name for stage in self.stages for name in stage}
-        missing = [f"{name}/{RANK_FILE}" for name in sorted(wanted) if not storage.exists(self._path(name))]
+        found = overlapped(storage.exists, map(self._path, self._ranks))
+        missing = [f"{name}/{RANK_FILE}" for name, exists in zip(self._ranks, found, strict=True) if not exists]
         if missing:
             raise Refusal(self.folder, f"saved at {self.degrees}, but these are missing: {some(missing)}", RESTORE)
         degrees = self.degrees
@@ -240,7 +242,7 @@ class Legacy(MegatronFiles):
             if not cut.divides(parts[0], 1):
                 raise Refusal(self.folder, f"{name} is {parts[0]}, which has too few axes", RESTORE)
             return cut.join(parts)
-        if all(same_bits(parts[0], part) for part in parts[1:]):
+        if all(overlapped(lambda part: same_bits(parts[0], part, trust_crcs=True), parts[1:])):
             return parts[0]
         if cut is None:
             cause = f"{name} differs between TP ranks, and we do not know how it is cut"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ckptjobs.core.plan import File
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.stored import whole_file
+from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import pickles, torch_file
 from ckptjobs.trainers.agreement import brief, iteration_in, require_agreement
 from ckptjobs.trainers.save import TRACKER, Save, megatron_folder
@@ -82,8 +84,8 @@ class RankFiles:
 
 
 def _holding(save: Save, files: Sequence[str]) -> list[Path]:
-    paths = (save.folder / name / file for name in save.names if _RANK_FOLDER.fullmatch(name) for file in files)
-    return list(filter(storage.exists, paths))
+    paths = [save.folder / name / file for name in save.names if _RANK_FOLDER.fullmatch(name) for file in files]
+    return list(compress(paths, overlapped(storage.exists, paths)))
 
 
 def _rank(path: Path) -> Rank:
@@ -95,7 +97,8 @@ def _rank(path: Path) -> Rank:
 
 def rank_files(save: Save) -> list[str]:
     """The model's files in the ranks' folders. NVIDIA's Megatron has the same."""
-    inside = {rank: storage.names(save.folder / rank) for rank in filter(_RANK_FOLDER.fullmatch, save.names)}
+    ranks = list(filter(_RANK_FOLDER.fullmatch, save.names))
+    inside = dict(zip(ranks, overlapped(storage.names, [save.folder / rank for rank in ranks]), strict=True))
     return [f"{rank}/{name}" for rank, names in inside.items() for name in names if name.startswith("model_")]
 
 
@@ -141,7 +144,8 @@ def read(save: Save) -> RankFiles:
     if spare := sorted(found.keys() - set(wanted)):
         log.warning("%s: a save at %s has no %s, which the trainer and we pass over", folder, degrees, some(spare))
 
-    ranks = {name: first if found[name] == first.path else _rank(found[name]) for name in wanted}
+    opened = overlapped(lambda name: first if found[name] == first.path else _rank(found[name]), wanted)
+    ranks = dict(zip(wanted, opened, strict=True))
     facts = {f"args.{key}": {name: brief(rank.args.get(key)) for name, rank in ranks.items()} for key in _SHARED_ARGS}
     for key in ("iteration", "checkpoint_version"):
         facts[key] = {name: brief(rank.tree.get(key)) for name, rank in ranks.items()}

@@ -12,6 +12,7 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File, json_file
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.sources import RESTORE, read_json
+from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers.agreement import brief, iteration_in, require_agreement
 from ckptjobs.trainers.save import LATEST, Save
@@ -89,7 +90,8 @@ def read(save: Save) -> RankFiles:
     if len(found) <= max(found):
         missing = some(rank_file(rank) for rank in range(min(max(found), limits.RANKS)) if rank not in found)
         raise Refusal(folder, f"it has rank {max(found)}, but these files are missing: {missing}", RESTORE)
-    trees = {rank_file(rank): _tree(folder / rank_file(rank)) for rank in range(len(found))}
+    names = list(map(rank_file, range(len(found))))
+    trees = dict(zip(names, overlapped(_tree, [folder / name for name in names]), strict=True))
     facts = {"iteration": {file: brief(tree.get("iteration", "none")) for file, tree in trees.items()}}
     for name in dict.fromkeys(name for tree in trees.values() for name in tree["module"]):
         facts[name] = {file: str(tree["module"].get(name, "absent")) for file, tree in trees.items()}

@@ -1,0 +1,56 @@
+"""What each computing path does with one CPU second, from memory to memory: `python -m benchmarks.kernels`.
+
+The figure is the larger of the bytes taken and the bytes made. The matrix is far larger than the processor's cache.
+"""
+
+import time
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from ckptjobs.core.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32
+from ckptjobs.core.lazy import Held, regions
+from ckptjobs.core.reader import BLOCK, Reader
+from ckptjobs.core.values import cast
+from ckptjobs.models import fp8, lora, quantize
+
+SHAPE, RANK, FP8_BLOCK = (8192, 4096), 16, (128, 128)
+
+
+def noise(dtype, shape=SHAPE):
+    return Held(np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype.numeric), dtype)
+
+
+def paths():
+    """Each one's name, its source, and what it makes."""
+    wide, narrow, half, small = map(noise, (FLOAT32, BFLOAT16, FLOAT16, FLOAT8))
+    yield "a copy", narrow, [narrow]
+    yield "float32 to bfloat16", wide, [cast(wide, BFLOAT16, "")]
+    yield "bfloat16 to float16", narrow, [cast(narrow, FLOAT16, "")]
+    yield "to FP8", narrow, fp8.quantized(narrow, FP8_BLOCK, FLOAT32, powers_of_two=False)
+    scaled = {"w": small, "w" + fp8.SCALE: noise(FLOAT32, (SHAPE[0] // 128, SHAPE[1] // 128))}
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": list(FP8_BLOCK)}}
+    yield "from FP8", small, fp8.dequantized(scaled, config, Path()).values()
+    factors = lora.Factors(noise(FLOAT32, (RANK, SHAPE[1])), noise(FLOAT32, (SHAPE[0], RANK)), embedding=False)
+    yield "LoRA merge", narrow, [lora.merged(narrow, factors, 2.0, False, BFLOAT16, "")]
+    experts = noise(BFLOAT16, (2880, 5760))
+    yield "a transpose", experts, [experts.permute(1, 0)]
+    for bits in (8, 4):
+        yield f"SAT int{bits}", half, quantize.quantized(half, bits, "")
+
+
+def cpu_seconds(tensors):
+    block = np.empty(BLOCK, np.uint8)
+    began = time.process_time()
+    with Reader() as reader, threadpool_limits(1, "blas"):
+        for tensor in tensors:
+            for start, shape in regions(tensor.shape, BLOCK // tensor.dtype.size):
+                tensor.fill(start, np.ndarray(shape, tensor.dtype.raw, block), reader)
+    return time.process_time() - began
+
+
+if __name__ == "__main__":
+    for name, source, made in paths():
+        size = max(source.nbytes, sum(tensor.nbytes for tensor in made))
+        print(f"{name:24} {size / min(cpu_seconds(made) for _ in range(5)) / 1e9:5.1f} GB for each CPU second")

@@ -1,0 +1,111 @@
+"""One file of a plan on its way to the disk: cut into blocks, summed in order, and written in any order."""
+
+import io
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_128
+from zlib_ng.zlib_ng import crc32
+
+from ckptjobs.core.lazy import Lazy, Shape, regions
+from ckptjobs.core.plan import File, Part, Trailer, size_of
+
+_RELEASE_EVERY = 32 << 20
+
+
+class Piece(NamedTuple):
+    part: Part
+    size: int
+    start: Shape = ()
+    shape: Shape = ()
+    opens: bool = False
+    """It is the first piece of a tensor."""
+
+
+class Block(NamedTuple):
+    position: int
+    size: int
+    pieces: list[Piece]
+
+
+def blocks(file: File, most: int) -> Iterator[Block]:
+    """Cut the file by its tensors' bytes alone, so that sibling ranks are cut at the same rows."""
+    pieces: list[Piece] = []
+    position = size = held = 0
+    for part in file.parts:
+        if not isinstance(part, Lazy):
+            pieces.append(Piece(part, size_of(part)))
+            size += pieces[-1].size
+            continue
+        for index, (start, shape) in enumerate(regions(part.shape, most // part.dtype.size)):
+            length = prod(shape) * part.dtype.size
+            if held + length > most:
+                yield Block(position, size, pieces)
+                pieces, position, size, held = [], position + size, 0, 0
+            pieces.append(Piece(part, length, start, shape, not index))
+            size, held = size + length, held + length
+    yield Block(position, size, pieces)
+
+
+class Output:
+    def __init__(self, file: File, path: Path) -> None:
+        self._path = path
+        self._file: io.FileIO = open(path, "wb", buffering=0)  # noqa: SIM115
+        self._crcs: list[int] | None = [] if any(isinstance(part, Trailer) for part in file.parts) else None
+        self._hash = xxh3_128()
+        self._released = 0
+        self._releasing = threading.Lock()
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            error.filename = os.fspath(self._path)
+            raise
+
+    def sum(self, block: Block, data: memoryview) -> None:
+        """Take the next block into the checksums, and put into it the trailers that depend on them."""
+        if self._crcs is not None:
+            at = 0
+            for part, size, _, _, opens in block.pieces:
+                if isinstance(part, Trailer):
+                    data[at : at + size] = part.render(self._crcs)
+                elif not isinstance(part, bytes):
+                    self._crcs.append(crc32(data[at : at + size], 0 if opens else self._crcs.pop()))
+                at += size
+        self._hash.update(data)
+
+    def write(self, position: int, data: memoryview) -> None:
+        with self._naming_the_file():
+            while len(data):
+                count = os.pwrite(self._file.fileno(), data, position)
+                data, position = data[count:], position + count
+
+    def release(self, end: int) -> None:
+        """Start writing pages back, and drop those that are written, so the disk works while we copy.
+
+        It is only advice: `finish` reports a failed write-back. An fsync here would hold up reads from the same disk.
+        """
+        due = end - self._released >= _RELEASE_EVERY and hasattr(os, "posix_fadvise")
+        if due and self._releasing.acquire(blocking=False):
+            try:
+                self._released = end
+                os.posix_fadvise(self._file.fileno(), 0, end, os.POSIX_FADV_DONTNEED)
+            finally:
+                self._releasing.release()
+
+    def finish(self) -> str:
+        """Flush and close the file, and give its checksum."""
+        with self._naming_the_file():
+            os.fsync(self._file.fileno())
+            self._file.close()
+        return self._hash.hexdigest()
+
+    def abandon(self) -> None:
+        self._file.close()

@@ -1,0 +1,168 @@
+"""What a conversion asks of a slow file system: how many requests, for how many bytes, and how many at once."""
+
+import os
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from ckptjobs.core import dtypes, engine, streams
+from ckptjobs.core.lazy import Held
+from ckptjobs.core.plan import File, alone
+from ckptjobs.core.reader import REQUEST
+from ckptjobs.core.sources import SourceFile, watching
+from ckptjobs.formats import dcp, dcp_writer, safetensors_file, torch_file
+from ckptjobs.models import fp8
+from tests.formats.test_torch_file import Folder
+from tests.helpers import assert_same_tensors, hf_weights, ok, save_dcp, tiny_model
+
+LATENCY = 0.01
+
+
+class Requests:
+    """Makes each call of one kind wait, as a network file system does, and counts them."""
+
+    def __init__(self, monkeypatch, name):
+        self.count = self.most_at_once = self._under_way = 0
+        self.bytes = Counter()
+        self._lock, self._call = threading.Lock(), getattr(os, name)
+        monkeypatch.setattr(os, name, self._counted)
+
+    def _counted(self, descriptor, *args):
+        with self._lock:
+            self.count += 1
+            self._under_way += 1
+            self.most_at_once = max(self.most_at_once, self._under_way)
+        time.sleep(LATENCY)
+        moved = self._call(descriptor, *args)
+        with self._lock:
+            self._under_way -= 1
+            self.bytes[Path(os.readlink(f"/proc/self/fd/{descriptor}"))] += moved
+        return moved
+
+    def passes_over(self, folder):
+        """How many times the folder's bytes were moved."""
+        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        return sum(count for path, count in self.bytes.items() if path.is_relative_to(folder)) / size
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(shape[0])).bfloat16()
+
+
+def write(files, folder, workers=8):
+    folder.mkdir(exist_ok=True)
+    engine.write(alone(files), Folder(folder), workers, lambda count: None)
+
+
+def export(tensors, folder, workers=8):
+    write([safetensors_file.file("model.safetensors", tensors)], folder, workers)
+    return hf_weights(folder)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_each_small_chunk_is_one_request_whatever_the_axis(tmp_path, monkeypatch, axis):
+    want, ranks = {"w": noise(2048, 4096)}, 32
+
+    def cut(name, tensor):
+        shape = [size // ranks if along == axis else size for along, size in enumerate(tensor.shape)]
+        return [
+            (tuple(rank * shape[axis] * (along == axis) for along in (0, 1)), tuple(shape)) for rank in range(ranks)
+        ]
+
+    held = {"w": Held(want["w"].view(torch.int16).numpy(), dtypes.BFLOAT16)}
+    write(dcp_writer.files(held, cut=cut, ranks=ranks), tmp_path / "in")
+    tensors, reads = dcp.Contents(tmp_path / "in"), Requests(monkeypatch, "preadv")
+    assert_same_tensors(export(tensors, tmp_path / "out"), want)
+    assert reads.count == ranks
+    assert reads.passes_over(tmp_path / "in") < 1.01
+    assert reads.most_at_once > 8
+
+
+def test_neighbouring_chunks_are_read_together(tmp_path, monkeypatch):
+    want = {f"experts.{number:03}": noise(64 + number % 2, 512) for number in range(256)}
+    tensors, reads = dcp.Contents(save_dcp(want, tmp_path / "in")), Requests(monkeypatch, "preadv")
+    assert_same_tensors(export(tensors, tmp_path / "out"), want)
+    assert reads.count <= 2 * sum(tensor.nbytes for tensor in want.values()) // REQUEST
+    assert reads.passes_over(tmp_path / "in") <= 1
+
+
+def test_the_headers_of_a_torch_file_cost_a_few_requests_however_many_tensors_it_has(tmp_path, monkeypatch):
+    want = {f"w{number}": noise(1 + number, 64) for number in range(500)}
+    torch.save(want, tmp_path / "rank.pt")
+    reads = Requests(monkeypatch, "preadv")
+    tensors = torch_file.read(tmp_path / "rank.pt").tree
+    assert reads.count <= 8
+    assert_same_tensors(export(tensors, tmp_path / "out"), want)
+
+
+def test_one_large_file_is_many_streams_both_ways_with_one_worker_too(tmp_path, monkeypatch):
+    want = {"w": noise(4096, 4096)}
+    (tmp_path / "in").mkdir()
+    save_file(want, tmp_path / "in" / "one.safetensors")
+    tensors = safetensors_file.read(tmp_path / "in" / "one.safetensors").tensors
+    reads, writes = Requests(monkeypatch, "preadv"), Requests(monkeypatch, "pwrite")
+    assert_same_tensors(export(tensors, tmp_path / "out", workers=1), want)
+    assert reads.count == want["w"].nbytes // REQUEST
+    assert min(reads.most_at_once, writes.most_at_once) >= 3
+
+
+def test_a_transposed_matrix_of_many_blocks_is_read_once(tmp_path, monkeypatch):
+    weight = noise(2048, 6144)
+    (tmp_path / "in").mkdir()
+    save_file({"w": weight}, tmp_path / "in" / "one.safetensors")
+    stored = safetensors_file.read(tmp_path / "in" / "one.safetensors").tensors["w"]
+    reads = Requests(monkeypatch, "preadv")
+    assert_same_tensors(export({"w": stored.permute(1, 0)}, tmp_path / "out"), {"w": weight.T})
+    assert reads.passes_over(tmp_path / "in") <= 1
+
+
+def test_weights_are_read_once_for_their_fp8_values_and_scales(tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    save_file({"a": noise(1024, 3000), "b": noise(1000, 3072)}, tmp_path / "in" / "one.safetensors")
+    tensors = {}
+    for name, weight in safetensors_file.read(tmp_path / "in" / "one.safetensors").tensors.items():
+        tensors[name], tensors[name + fp8.SCALE] = fp8.quantized(weight, (128, 128), dtypes.FLOAT32, False)
+    reads = Requests(monkeypatch, "preadv")
+    assert export(tensors, tmp_path / "out", workers=1).keys() == tensors.keys()
+    assert 0.99 < reads.passes_over(tmp_path / "in") <= 1
+
+
+def test_ranks_are_split_and_joined_in_one_pass_each(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+    model = tiny_model(**sizes, head_dim=64, num_hidden_layers=2, vocab_size=1024)
+    model.save_pretrained(tmp_path / "hf")
+    reads = Requests(monkeypatch, "preadv")
+    ok("hf-to-megatron", input_dir=tmp_path / "hf", output_dir=tmp_path / "ranks", format="legacy", target_tp=8)
+    assert reads.passes_over(tmp_path / "hf") < 1.01
+    ok("convert", tmp_path / "ranks", tmp_path / "out", origin_hf_dir=tmp_path / "hf", max_shard_size="7MB")
+    assert reads.passes_over(tmp_path / "ranks") < 1.03
+    assert_same_tensors(hf_weights(tmp_path / "out"), model.state_dict())
+
+
+def test_calls_that_wait_overlap_and_their_files_are_watched(tmp_path):
+    paths = [tmp_path / str(number) for number in range(9)]
+    write([File(path.name, [b"x"]) for path in paths], tmp_path)
+    all_but_the_first = threading.Barrier(8, timeout=30)
+
+    def slowly(path):
+        time.sleep(LATENCY) if path == paths[0] else all_but_the_first.wait()
+        return SourceFile(path).path
+
+    with watching() as files:
+        assert streams.overlapped(slowly, paths) == paths
+    assert sorted(file.path for file in files) == paths
+
+
+def test_of_overlapped_calls_the_first_that_fails_is_reported():
+    def slowly(number):
+        time.sleep(LATENCY * (5 if number == 2 else 1))
+        if number >= 2:
+            raise ValueError(number)
+
+    with pytest.raises(ValueError, match="2"):
+        streams.overlapped(slowly, range(9))
