@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from ckptjobs.core import exits, storage
+from ckptjobs.core.cached import cached_property
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.receipt import Iteration
+from ckptjobs.core.streams import overlapped
 from ckptjobs.trainers import registry
 from ckptjobs.trainers.registry import TRAINERS
 from ckptjobs.trainers.save import TRACKER, Save, megatron_folder, order, tracker_text
@@ -92,16 +93,18 @@ class _Run:
         """
         numbered: dict[Iteration, list[Path]] = {}
         others: dict[Iteration, list[Path]] = {}
-        for name in self.names:
-            home, iteration = self.root / name, iteration_of(name)
+        for name, iteration in zip(self.names, overlapped(self._iteration_at, self.names), strict=True):
             if iteration is not None:
-                if "." in name or storage.is_dir(home):
-                    numbered.setdefault(iteration, []).append(home)
-            elif (iteration := _iteration_inside(home)) is not None:
-                kind = numbered if name == self._tracker_text else others
-                kind.setdefault(iteration, []).append(home)
+                kind = numbered if iteration_of(name) is not None or name == self._tracker_text else others
+                kind.setdefault(iteration, []).append(self.root / name)
         found = others | numbered
         return {iteration: self._best(found[iteration]) for iteration in sorted(found, key=order)}
+
+    def _iteration_at(self, name: str) -> Iteration | None:
+        iteration = iteration_of(name)
+        if iteration is None:
+            return _iteration_inside(self.root / name)
+        return iteration if "." in name or storage.is_dir(self.root / name) else None
 
     @property
     def _listing(self) -> str:

@@ -3,14 +3,15 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from xxhash import xxh3_64_hexdigest
 
 from ckptjobs.core import storage
+from ckptjobs.core.cached import cached_property
 from ckptjobs.core.receipt import Iteration, Source
+from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import dcp
 
 if TYPE_CHECKING:
@@ -104,9 +105,18 @@ class Save:
         return not any(trainer.is_writing(self) for trainer in self.trainers)
 
     @cached_property
+    def _statuses(self) -> dict[str, os.stat_result]:
+        found = overlapped(storage.status, [self.folder / name for name in self._witnesses])
+        return {name: status for name, status in zip(self._witnesses, found, strict=True) if status}
+
+    @property
     def _sizes_and_times(self) -> list[tuple[str, int, int]]:
-        found = ((name, storage.status(self.folder / name)) for name in self._witnesses)
-        return [(name, status.st_size, status.st_mtime_ns) for name, status in found if status]
+        return [(name, status.st_size, status.st_mtime_ns) for name, status in self._statuses.items()]
+
+    @property
+    def mark(self) -> tuple[str, list[int]]:
+        """The fingerprint with the change times, which no program can set back, and which no copy keeps."""
+        return self.fingerprint, [status.st_ctime_ns for status in self._statuses.values()]
 
     @cached_property
     def fingerprint(self) -> str:
