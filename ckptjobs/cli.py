@@ -20,12 +20,14 @@ if TYPE_CHECKING:
 
 # Each of these commands is a module with an `Options` class and `main(options)`, which gives the exit status.
 _MANIFEST = {
-    "init": "write a starting manifest for a checkpoint folder",
+    "init": "write a starting manifest for a checkpoint folder, or add a run to one",
     "run": "convert a manifest's pending items on this machine",
     "submit": "send a manifest's pending items to Slurm",
     "status": "show the state of each item",
+    "history": "list past attempts and troubles, with their reasons",
     "logs": "print an item's log",
-    "skip": "accept a failed, refused or missed item as it is",
+    "redo": "convert one item again, even a pruned one",
+    "skip": "accept an item, or a run's trouble, as it is",
     "cancel": "cancel a manifest's queued and running items",
 }
 _TOOLS = {

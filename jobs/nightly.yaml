@@ -16,6 +16,8 @@ defaults:                         # a run's own key replaces the default
   output: hf/{run}/{iteration:07d}
   keep: {last: 5, every: 20000}
   after: [sbatch, eval.sbatch, "{output}"]
+  on_failure: [./alert.sh, "{run}", "{iteration}", "{reason}"]
+  max_age: 2d                     # `status` fails if no new output comes
 runs:
   dense:
     job: convert
@@ -24,6 +26,7 @@ runs:
     options: {origin_hf_dir: base/dense}
     slurm: {time: 4:00:00, tasks: 8}            # merged with the above; one conversion over 8 array tasks
     verify: {values: true}
+    link: serve/{run}                           # always leads to the newest output
   vlm:
     job: convert
     input: runs/vlm/global_step_{iteration}/actor

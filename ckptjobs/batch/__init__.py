@@ -1,9 +1,11 @@
 """Manifests: which items they name, where each item stands, and carrying items out here or on Slurm.
 
-document, settings, template, manifest    the user's file
-items, provenance, ledger                 what there is
-rows, endings, survey                     the state of each item
-attempts, slurm, submission, local        starting items through submitit
-task, launch, container, worker           one item, on its node
-retention, keep, report, commands/        pruning, and what the user sees
+document, settings, template, manifest, editing    the user's file
+discovery, items, contents, provenance             what there is
+ledger, history, clock                             what is remembered
+rows, endings, judging, notices, strays, survey    the state of each item and run
+attempts, slurm, submission, local, starting       starting items through submitit
+task, launch, container, worker, hooks             one item, on its node
+retention, keep, link, alerts                      what follows from the states
+report, metrics, forecast, commands/               what the user sees
 """

@@ -2,21 +2,26 @@
 
 import time
 import uuid
+from collections.abc import Iterable
+from dataclasses import replace
 
-from ckptjobs.batch.ledger import Record
+from ckptjobs.batch import clock
+from ckptjobs.batch.ledger import BATCH_TIME, Ledger, Note, Record
 from ckptjobs.batch.manifest import Manifest
 from ckptjobs.batch.rows import Row
 from ckptjobs.core.errors import Refusal
 
+_LASTING = ("contents", "saved_at", "proof", "same_options", "forced", "pinned")
+
 
 def new_batch() -> str:
     """A name for a folder of logs. Names sort by time."""
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    return f"{time.strftime(BATCH_TIME)}-{uuid.uuid4().hex[:6]}"
 
 
 def only_after_is_left(row: Row) -> bool:
     published = row.published
-    return bool(published and published.attempt == row.record.attempt and not published.stale(row.item, row.save))
+    return bool(published and published.attempt == row.record.attempt and not row.standing.stale)
 
 
 def begin(row: Row, batch: str, lane: str) -> Record:
@@ -24,15 +29,26 @@ def begin(row: Row, batch: str, lane: str) -> Record:
     item, old, basis = row.item, row.record, row.item.basis(row.save)
     goes_on = only_after_is_left(row)
     counted = row.verdict.start == "now" and old.ending != "done" and (goes_on or old.basis == basis)
-    return Record(
-        *item.key,
+    lasting = Record(*item.key, **{name: getattr(old, name) for name in _LASTING})
+    return replace(
+        lasting,
         attempt=old.attempt if goes_on else uuid.uuid4().hex[:16],
         basis=basis,
         batch=batch,
         lane=lane,
         owes_after=bool(item.run.after),
         failures=old.failures if counted else 0,
+        began=clock.now(),
+        output=item.spelt_output,
+        had_output=old.made_output,
     )
+
+
+def turn_away(ledger: Ledger, rows: Iterable[Row], reason: str) -> None:
+    """Note that these could not be submitted. They stay due, and fail `status` meanwhile."""
+    for row in rows:
+        record = begin(row, "", "")
+        ledger.close(record, Note("interrupted", reason, record.failures))
 
 
 def require_plain_state(manifest: Manifest, signs: tuple[str, ...]) -> None:

@@ -7,6 +7,7 @@ from ckptjobs.batch.items import Key
 from ckptjobs.batch.ledger import Ledger, Note, Record, note_path
 from ckptjobs.batch.rows import Verdict
 from ckptjobs.core import claim
+from ckptjobs.core.streams import overlapped
 
 
 def settle(ledger: Ledger) -> dict[Key, Verdict]:
@@ -28,7 +29,7 @@ def _settle_local(ledger: Ledger, records: list[Record]) -> dict[Key, Verdict]:
         if record.attempt in alive:
             live[record.key] = Verdict("running", "under `ckptjobs run`")
         else:
-            ledger.put(record.closed(_last_word(record, _note(ledger, record), None)))
+            ledger.close(record, _last_word(record, _note(ledger, record), None))
     return live
 
 
@@ -43,19 +44,19 @@ def _settle_on_slurm(ledger: Ledger, records: list[Record]) -> dict[Key, Verdict
     for record in records:
         if verdict := _in_queue(record, queue):
             live[record.key] = verdict
-            continue
-        note = _note(ledger, record)
+    over = [record for record in records if record.key not in live]
+    for record, note in zip(over, overlapped(lambda record: _note(ledger, record), over), strict=True):
         if silence and (not note or note.ending in ("failed", "after-failed")):
             live[record.key] = Verdict("queued", silence)
         elif note and note.ending != "failed":
-            ledger.put(record.closed(note))
+            ledger.close(record, note)
         else:
             lost.append((record, note))
     forgotten = [record.jobs[-1] for record, _ in lost if record.jobs[-1] not in queue]
     if forgotten:
         queue |= slurm.history(ledger.manifest, forgotten)
     for record, note in lost:
-        ledger.put(record.closed(_last_word(record, note, queue.get(record.jobs[-1]))))
+        ledger.close(record, _last_word(record, note, queue.get(record.jobs[-1])))
     return live
 
 

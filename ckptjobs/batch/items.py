@@ -4,14 +4,15 @@ import os
 import stat
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from ckptjobs import jobs
 from ckptjobs.batch.manifest import Run, Variant, digest
 from ckptjobs.core import exits, storage
+from ckptjobs.core.cached import cached_property
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
+from ckptjobs.core.streams import overlapped
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.save import Save, order
 
@@ -37,16 +38,27 @@ class Item:
         return self.run.name, self.variant.target_tp
 
     def __str__(self) -> str:
-        degree = f" tp{self.variant.target_tp}" if self.variant.target_tp else ""
-        return f"{self.run.name} {self.iteration}{degree}"
+        return name_of(self.key)
 
     @property
     def placeholders(self) -> dict[str, object]:
         return dict(zip(("run", "iteration", "target_tp"), self.key, strict=True))
 
     @cached_property
+    def spelt_output(self) -> str:
+        return self.run.output.fill(self.placeholders)
+
+    @cached_property
     def output(self) -> Path:
-        return self.run.manifest.parent / self.run.output.fill(self.placeholders)
+        return self.run.manifest.parent / self.spelt_output
+
+    @property
+    def link(self) -> Path | None:
+        return self.run.manifest.parent / self.run.link.fill(self.placeholders) if self.run.link else None
+
+    @property
+    def run_folder(self) -> Path:
+        return input_root(self.run)
 
     def locate(self) -> Save | None:
         """The item's source as it is now, finished or not."""
@@ -57,10 +69,25 @@ class Item:
     def basis(self, save: Save | None) -> str:
         """A digest of all that a user would change to mend a refusal or a failure."""
         folders = [*self.variant.folders.values(), self.output, *([save.folder] if save else [])]
-        blocks = [block and block.model_dump() for block in (self.run.slurm, self.run.container, self.run.verify)]
-        return digest(
-            [save and save.fingerprint, self.variant.digest, self.variant.options, blocks, *map(_look, folders)]
-        )
+        looks = map(_look, folders)
+        return digest([save and save.fingerprint, self.variant.digest, self.variant.options, self._blocks(), *looks])
+
+    def settings(self) -> str:
+        """`basis` without the source, and without file times."""
+        looks = [_look(folder)[1] for folder in (*self.variant.folders.values(), self.output)]
+        sizes = [
+            {name: file and file[0] for name, file in look.items()} if isinstance(look, dict) else look
+            for look in looks
+        ]
+        return digest([self.variant.digest, self.variant.options, self._blocks(), sizes])
+
+    def _blocks(self) -> list[object]:
+        return [block and block.model_dump() for block in (self.run.slurm, self.run.container, self.run.verify)]
+
+
+def name_of(key: tuple[str, Iteration | None, int | None]) -> str:
+    run, iteration, target_tp = key
+    return run + ("" if iteration is None else f" {iteration}") + (f" tp{target_tp}" if target_tp else "")
 
 
 def _look(folder: Path) -> list[object]:
@@ -105,10 +132,11 @@ def sources(run: Run) -> dict[Iteration, Save]:
     """The run's saves. A lone checkpoint with no number in its name counts as the iteration `release`."""
     root = input_root(run)
     if not storage.exists(root):
-        raise Refusal(root, "there is no such folder", f"Check the `input` of the run {run.name!r}.")
+        hint = " A `*` finds runs only together with {run}." if "*" in str(root) else ""
+        raise Refusal(root, "there is no such folder", f"Check the `input` of the run {run.name!r}.{hint}")
     if run.input.uses("iteration"):
         paths = {at: input_of(run, at) for at in run.input.iterations(run.manifest.parent, {"run": run.name})}
-        return {at: _named(path) or runs.at(path) for at, path in paths.items()}
+        return dict(zip(paths, overlapped(lambda path: _named(path) or runs.at(path), paths.values()), strict=True))
     saves = runs.saves(root)
     if not saves or jobs.options_of(run.job).reads_a_model:
         lone = runs.at(root)

@@ -6,20 +6,20 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from ckptjobs.batch import items, provenance
+from ckptjobs.batch import contents, items, link, provenance
 from ckptjobs.batch.ledger import Ledger
-from ckptjobs.batch.manifest import Manifest
-from ckptjobs.batch.rows import Row
+from ckptjobs.batch.rows import Row, Verdict
 from ckptjobs.batch.survey import Survey
 from ckptjobs.core import receipt, staging, storage
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.replace import Audit, Entries
+from ckptjobs.core.streams import overlapped
 
 
-def _inputs(manifest: Manifest) -> set[Path]:
+def _inputs(survey: Survey) -> set[Path]:
     """Every folder that some run of the manifest reads, and the folders above those."""
     found = set()
-    for run in manifest.runs.values():
+    for run in (seen.run for seen in survey.runs.values()):
         found |= {items.input_root(run), *(folder for variant in run.variants for folder in variant.folders.values())}
         if storage.is_dir(items.input_root(run)):
             found |= {save.home for save in items.sources(run).values()}
@@ -39,8 +39,16 @@ def _spared(output: Path, why: str) -> Refusal:
 
 
 def _mark_pruned(ledger: Ledger, row: Row) -> None:
-    source = row.save.fingerprint if row.save else "none"
-    ledger.put(replace(row.record, pruned=True, pruned_source=source))
+    record = replace(
+        row.record, pruned=True, pruned_source="none", contents="", proof="", had_output=False, pinned=False
+    )
+    if row.save:
+        source = contents.sight(row.save, whole=False, known=row.standing.known)
+        record = replace(record, pruned_source=source.fingerprint, contents=source.contents, saved_at=source.saved_at)
+        record = replace(record, proof=source.proof(row.save))
+    ledger.put(record)
+    if not row.record.pruned:
+        ledger.tell(row.item.key, "pruned", "`keep` deleted its output" if row.published else row.verdict.reason)
 
 
 def _save_if_there_is_room(ledger: Ledger) -> None:
@@ -52,8 +60,8 @@ def _save_if_there_is_room(ledger: Ledger) -> None:
             raise
 
 
-def _delete(ledger: Ledger, row: Row, inputs: Callable[[], set[Path]]) -> None:
-    """Delete the row's output, if it has one. Leaving the work folder clears that too."""
+def _delete(ledger: Ledger, row: Row, inputs: Callable[[], set[Path]]) -> bool:
+    """Delete the row's output, and say whether it had one. Leaving the work folder clears that too."""
     output, audit = row.item.output, Audit()
 
     def deletable(folder: Path) -> Entries:
@@ -67,30 +75,58 @@ def _delete(ledger: Ledger, row: Row, inputs: Callable[[], set[Path]]) -> None:
 
     if storage.is_link(output) or storage.real(output) in inputs():
         raise _spared(output, "it is a link or the source of a run")
+    if link.leads_to(row.item):
+        raise _spared(output, f"{row.item.link} leads to it")
     with staging.staged(output, "prune") as stage:  # this puts back an output whose deletion was stopped early
         published = provenance.read(row.item)
         if not (published and published.own) or row.published not in (published, None):
-            return
+            return False
         deletable(output)
         _mark_pruned(ledger, row)
         _save_if_there_is_room(ledger)
         stage.delete_output(deletable)
     print(f"{row.item}: pruned {output}")
+    return True
 
 
 def prune(survey: Survey) -> None:
     """The survey's ledger must be locked."""
     ledger = survey.ledger
-    inputs = cache(lambda: _inputs(ledger.manifest))
-    for row in survey.rows:
+    inputs = cache(lambda: _inputs(survey))
+    given_up = [row for row in survey.rows if row.given_up]
+    untidy = {row.item.key for row, left in zip(given_up, overlapped(_has_leftovers, given_up), strict=True) if left}
+    for index, row in enumerate(survey.rows):
         with _going_on():
-            if row.state == "pruned" and not row.record.pruned_source:
+            if row.state == "pruned" and _is_not_noted(row):
                 _mark_pruned(ledger, row)
-            if row.surplus:
-                _delete(ledger, row, inputs)
-            elif row.given_up and storage.exists(staging.work_folder(row.item.output)):
+            if row.surplus and _delete(ledger, row, inputs):
+                survey.rows[index] = row = replace(row, published=None, verdict=Verdict("pruned"), surplus=False)
+            elif row.item.key in untidy:
                 log.info("%s: clearing away what a stopped job left", row.item)
                 _clear_leftovers(ledger, row, inputs)
+            if _is_history(row, survey):
+                ledger.records.pop(row.item.key, None)
+
+
+def _is_not_noted(row: Row) -> bool:
+    """The ledger lacks the pruned item's source, or the times that it has now."""
+    noted = row.record.pruned_source
+    return not noted or (row.save is not None and row.save.finished and noted != row.save.fingerprint)
+
+
+def _has_leftovers(row: Row) -> bool:
+    """If that cannot be told, clearing them away will say why."""
+    try:
+        return storage.exists(staging.work_folder(row.item.output))
+    except OSError:
+        return True
+
+
+def _is_history(row: Row, survey: Survey) -> bool:
+    """A pruned item whose source the trainer has deleted cannot come back, so the ledger need not grow with it."""
+    run = row.item.run
+    is_listed = isinstance(run.iterations, frozenset)
+    return row.state == "pruned" and not row.save and not is_listed and bool(survey.runs[run.name].saves)
 
 
 def _clear_leftovers(ledger: Ledger, row: Row, inputs: Callable[[], set[Path]]) -> None:

@@ -12,6 +12,7 @@ import submitit
 
 from ckptjobs import jobs
 from ckptjobs.batch import container, provenance, worker
+from ckptjobs.batch.contents import Sighting
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.ledger import Ending
 from ckptjobs.core import interpreter, storage
@@ -41,6 +42,7 @@ class Launch:
     share: int | None
     replacing: bool
     on_slurm: bool
+    source: Sighting | None = None
 
     def run(self) -> tuple[Ending, str]:
         """Run the worker, or a worker for each rank, and give the worst ending."""
@@ -93,7 +95,7 @@ class Launch:
             job=run.job,
             options={**item.variant.options, **{name: str(path) for name, path in paths.items()}}
             | {kind.force_field: self.replacing},
-            batch=provenance.stamp(item, self.save, self.attempt, digest),
+            batch=provenance.stamp(item, self.save, self.attempt, digest, self.source),
             share=None if self.share is None else (self.share, run.slurm.tasks),
             verify=run.verify.model_dump() if run.verify else None,
             environment=self._environment(),

@@ -2,7 +2,9 @@
 
 STATE_DIR/MANIFEST/
     ledger.json    written whole, by the one command that holds `lock/`
+    history/       what has happened, written under the same lock
     lock/          claims on the ledger
+    links/         claims on each `link`
     live/          a claim for each attempt that `ckptjobs run` is making
     logs/BATCH/    submitit's files, and the note in which each job says how it ended
 
@@ -11,15 +13,19 @@ Jobs never write the ledger, so a node needs no lock, and `status` needs none ei
 
 import json
 import os
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from ckptjobs.batch import clock, history
+from ckptjobs.batch.contents import Sighting
+from ckptjobs.batch.history import Event
 from ckptjobs.batch.items import Key
 from ckptjobs.batch.manifest import Manifest
 from ckptjobs.core import storage
@@ -28,6 +34,7 @@ from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
 
 VERSION = 1
+BATCH_TIME = "%Y%m%d-%H%M%S"
 _PATIENCE = 600
 
 Ending = Literal["done", "refused", "different", "failed", "after-failed", "interrupted"]
@@ -43,9 +50,18 @@ class Note:
     failures: int = 0
     basis: str = ""
     """`Item.basis` as the job found it, which may be long after it was submitted."""
+    began: float = 0
+    ended: float = 0
+    contents: str = ""
+    saved_at: float | None = None
+    proof: str = ""
+    """These three are `Record`'s."""
+    setback: str = ""
+    """Why the last failed try failed."""
+    alerted: str = ""
 
     def write(self, path: Path) -> None:
-        _rewrite(path, vars(self))
+        rewrite(path, json.dumps(vars(self)).encode())
 
     @staticmethod
     def read(path: Path) -> "Note | None":
@@ -57,7 +73,8 @@ class Note:
 
 @dataclass(frozen=True)
 class Record:
-    """An item's latest attempt."""
+    """An item's latest attempt, and what else must be remembered of it. Each field has a default, and is stored
+    only if it differs from that, so releases read each other's ledgers."""
 
     run: str
     iteration: Iteration
@@ -83,6 +100,27 @@ class Record:
     pruned: bool = False
     pruned_source: str = ""
     """The source's fingerprint when the item was pruned. Another save of that iteration is a new model."""
+    began: float = 0
+    """When the attempt was submitted, or once it has ended, when its job began."""
+    ended: float = 0
+    output: str = ""
+    """As the manifest spelt it, so that it is found after the manifest has changed."""
+    had_output: bool = False
+    contents: str = ""
+    saved_at: float | None = None
+    """These two are of the source that was last tried or pruned."""
+    proof: str = ""
+    """`Sighting.proof`, which saves reading a touched source again."""
+    same_options: str = ""
+    """The same for options that differ from the receipt's only in where the origin is."""
+    skipped_like: str = ""
+    """`skipped` without file times."""
+    forced: bool = False
+    """`redo` wants it converted, whatever its output."""
+    pinned: bool = False
+    """`redo` asked for it although `keep` has no place for it."""
+    alerted: str = ""
+    """The state of which the history and `on_failure` have been told."""
 
     @property
     def key(self) -> Key:
@@ -92,19 +130,70 @@ class Record:
     def open(self) -> bool:
         return bool(self.attempt) and not self.ending
 
+    @property
+    def made_output(self) -> bool:
+        """It has had an output, which `keep` did not delete."""
+        return not self.pruned and (self.had_output or self.ending in ("done", "after-failed"))
+
+    @property
+    def source(self) -> Sighting | None:
+        is_known = self.contents or self.pruned_source
+        return Sighting(self.pruned_source, self.contents, self.saved_at) if is_known else None
+
+    @property
+    def seconds(self) -> float | None:
+        return round(max(0, self.ended - self.began), 1) if self.began and self.ended and self.jobs else None
+
     def closed(self, note: Note) -> "Record":
-        basis = note.basis or self.basis
-        return replace(self, ending=note.ending, reason=note.reason, failures=note.failures, basis=basis)
+        record = replace(self, ending=note.ending, reason=note.reason, failures=note.failures, alerted=note.alerted)
+        record = replace(record, began=note.began or self.began, ended=note.ended or clock.now())
+        if note.contents:
+            record = replace(record, contents=note.contents, saved_at=note.saved_at, proof=note.proof)
+        still_forced = self.forced and note.ending not in ("done", "after-failed")
+        return replace(record, basis=note.basis or self.basis, forced=still_forced)
+
+    def event(self, what: str, reason: str) -> Event:
+        """That of this attempt."""
+        return Event(
+            self.ended or self.began, *self.key, what, reason, self.seconds, self.attempt, self.batch, self.jobs
+        )
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What is remembered of a run as a whole."""
+
+    run: str
+    pattern: str = ""
+    """A digest of the `input` that found it, if it was found."""
+    stars: tuple[str, ...] = ()
+    """What each `*` of that stood for."""
+    since: float = 0
+    """From when `max_age` counts while there is no output."""
+    skipped: tuple[str, ...] = ()
+    alerted: tuple[str, ...] = ()
+    """These two hold the tokens of notices."""
+
+
+def _stored(record: Record | RunRecord) -> dict[str, Any]:
+    values = vars(record)
+    return {field.name: values[field.name] for field in fields(record) if values[field.name] != field.default}
+
+
+def log_paths(logs: Path, jobs: Iterable[str]) -> list[str]:
+    """The log of each job, as submitit names it."""
+    return [f"{logs}/{job}_0_log.out" for job in jobs]
 
 
 def note_path(logs: Path, attempt: str, share: int | None = None) -> Path:
     return logs / (f"{attempt}.json" if share is None else f"{attempt}-{share}.json")
 
 
-def _rewrite(path: Path, value: object) -> None:
+def rewrite(path: Path, data: bytes) -> None:
+    """Readers see the old file or the new one."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
-        storage.write_flushed(partial, json.dumps(value).encode())
+        storage.write_flushed(partial, data)
         storage.rename(partial, path)
     except BaseException:
         storage.remove_file(partial)
@@ -115,10 +204,16 @@ def _rewrite(path: Path, value: object) -> None:
 class Ledger:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest, self.live = manifest, manifest.state / "live"
-        self._path = manifest.state / "ledger.json"
+        self._path, self._history = manifest.state / "ledger.json", manifest.state / "history"
         self._claim: Claim | None = None
-        self.records: dict[Key, Record] = self._read()
-        self._saved = dict(self.records)
+        self.records: dict[Key, Record] = {}
+        self.runs: dict[str, RunRecord] = {}
+        self.strays: dict[str, Record] = {}
+        """Outputs that the manifest made and no longer names, by `Record.output`."""
+        self._events: list[Event] = []
+        self._read()
+        self._saved = self._state()
+        self._date_old_attempts()
 
     @classmethod
     @contextmanager
@@ -136,31 +231,74 @@ class Ledger:
     def put(self, *records: Record) -> None:
         self.records.update((record.key, record) for record in records)
 
+    def close(self, record: Record, note: Note) -> None:
+        record = record.closed(note)
+        self.put(record)
+        setback = f"at try {note.failures + 1}, after: {note.setback}" if note.setback else ""
+        self._events.append(record.event(note.ending, note.reason or setback))
+
+    def run(self, name: str) -> RunRecord:
+        return self.runs.get(name) or RunRecord(name)
+
+    def put_run(self, record: RunRecord) -> None:
+        self.runs[record.run] = record
+        if record == RunRecord(record.run):
+            del self.runs[record.run]
+
+    def tell(self, key: tuple[str, Iteration | None, int | None], what: str, reason: str = "") -> None:
+        """Add to the history something other than an attempt."""
+        self._events.append(Event(clock.now(), *key, what, reason))
+
+    def events(self) -> list[Event]:
+        return history.read(self._history, self._events)
+
+    def _state(self) -> tuple[object, ...]:
+        return dict(self.records), dict(self.runs), dict(self.strays)
+
     def save(self) -> None:
         assert self._claim, "only a locked ledger is written"
-        if self.records != self._saved:
+        if self._events:
+            self._claim.require_held()
+            storage.make_folder(self._history)
+            for path, data in history.extended(self._history, self._events).items():
+                rewrite(path, data)
+            self._events = []
+        if self._state() != self._saved:
             self._claim.require_held()
             owner = os.path.relpath(self.manifest.path, storage.real(self.manifest.state))
-            _rewrite(
-                self._path, {"version": VERSION, "manifest": owner, "items": list(map(vars, self.records.values()))}
-            )
-            self._saved = dict(self.records)
+            stored = {"version": VERSION, "manifest": owner, "items": list(map(_stored, self.records.values()))}
+            stored |= {
+                "runs": list(map(_stored, self.runs.values())),
+                "strays": list(map(_stored, self.strays.values())),
+            }
+            rewrite(self._path, json.dumps(stored).encode())
+            self._saved = self._state()
 
-    def _read(self) -> dict[Key, Record]:
+    def _date_old_attempts(self) -> None:
+        """The first release kept no times and no history, but named each folder of logs after its time."""
+        for record in list(self.records.values()):
+            if record.ending and not record.ended:
+                with suppress(ValueError, OverflowError):
+                    self.put(dated := replace(record, ended=time.mktime(time.strptime(record.batch[:15], BATCH_TIME))))
+                    self._events.append(dated.event(record.ending, record.reason))
+
+    def _read(self) -> None:
         try:
             data = json.loads(storage.read_bytes(self._path))
             if data["version"] != VERSION:
                 cause = f"this ledger has version {data['version']}, and we know {VERSION}"
                 raise Refusal(self._path, cause, "Upgrade ckptjobs.")
             owner = storage.real(self.manifest.state / data["manifest"])
-            records = TypeAdapter(list[Record]).validate_python(data["items"])
+            records = TypeAdapter(list[Record])
+            self.put(*records.validate_python(data["items"]))
+            self.strays = {record.output: record for record in records.validate_python(data.get("strays", []))}
+            self.runs = {run.run: run for run in TypeAdapter(list[RunRecord]).validate_python(data.get("runs", []))}
         except FileNotFoundError:
             storage.require_no_dangling_link(self.manifest.state)
-            return {}
+            return
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             what = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
             fix = "Restore it, or delete it: finished outputs are known by their receipts, but pruned ones come back."
             raise Refusal(self._path, f"this ledger is damaged ({what})", fix) from None
         if owner != self.manifest.path and storage.exists(owner):
             raise Refusal(self._path, f"this is the ledger of {owner}", "Give each manifest its own `state_dir`.")
-        return {record.key: record for record in records}

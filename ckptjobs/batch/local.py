@@ -11,9 +11,10 @@ from dataclasses import replace
 from submitit import LocalExecutor
 
 from ckptjobs.batch import attempts, container
+from ckptjobs.batch.hooks import outside_any_job
 from ckptjobs.batch.ledger import Ledger, Note, note_path
 from ckptjobs.batch.rows import Row
-from ckptjobs.batch.task import Task, outside_any_job, sharing_claim
+from ckptjobs.batch.task import Task, sharing_claim
 from ckptjobs.core import interpreter, signals
 
 _NO_TIME_LIMIT = 100 * 365 * 24 * 60  # minutes; the executor must have some limit

@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -12,7 +12,7 @@ from typing import Literal
 from xxhash import xxh3_64_hexdigest
 
 from ckptjobs import jobs
-from ckptjobs.batch import document
+from ckptjobs.batch import clock, document
 from ckptjobs.batch.document import Node
 from ckptjobs.batch.settings import Container, Keep, Range, Slurm, Verify
 from ckptjobs.batch.template import Template
@@ -26,7 +26,11 @@ MOST_RUNS = 2_000
 MOST_DEGREES = 16
 
 _TOP_KEYS = ("version", "state_dir", "slurm", "container", "defaults", "runs")
-_RUN_KEYS = ("job", "input", "output", "iterations", "target_tp", "options", "slurm", "keep", "after", "verify")
+_RUN_KEYS = (
+    *("job", "input", "output", "iterations", "target_tp", "options", "slurm", "keep", "after", "verify"),
+    *("on_failure", "max_age", "link", "finished"),
+)
+_OF_AN_ALERT = ("output", "state", "reason", "log")
 _ORIGINS = ("origin_hf_dir", "hf_checkpoint")
 _PLACEHOLDERS = ("run", "iteration", "target_tp")
 
@@ -49,6 +53,8 @@ class Variant:
     folders: Mapping[str, Path]
     """The inputs that the options name, such as the origin, as absolute paths."""
     uses_hub: bool
+    placeless: str = ""
+    """`digest`, but for where the `folders` are."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,19 @@ class Run:
     keep: Keep | None
     after: tuple[Template, ...]
     verify: Verify | None
+    # Queued jobs hold pickles of this class, so a new field has a default.
+    on_failure: tuple[Template, ...] = ()
+    max_age: float | None = None
+    link: Template | None = None
+    finished: bool = False
+    entry: str = ""
+    """The name of the pattern that found it, if one did."""
+
+    @property
+    def is_pattern(self) -> bool:
+        """It stands for every run that its `input` finds, and {run} is whatever the folder is called."""
+        has_star = "*" in self.name or any("*" in literal for literal, _, _ in self.input.pieces)
+        return has_star and self.input.uses("run") and not self.entry
 
     def refuse(self, cause: str, fix: str) -> Refusal:
         return Node(None, self.manifest, self.line).refuse(cause, fix)
@@ -77,11 +96,14 @@ class Manifest:
     state: Path
     """This manifest's own folder in `state_dir`."""
     runs: Mapping[str, Run]
+    """As they are written, patterns too."""
 
-    def require_run(self, name: str) -> None:
-        if name not in self.runs:
-            nearest = difflib.get_close_matches(name, self.runs, 1, 0)[0]
-            raise Refusal(self.path, f"it has no run {name!r}, only {some(self.runs)}", f"Did you mean {nearest}?")
+    def require_among(self, name: str, others: Iterable[str]) -> None:
+        """Refuse a name that is neither an entry's nor one of the others."""
+        known = dict.fromkeys([*self.runs, *others])
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, 1, 0)[0]
+            raise Refusal(self.path, f"it has no run {name!r}, only {some(known)}", f"Did you mean {nearest}?")
 
 
 def load(path: Path) -> Manifest:
@@ -101,13 +123,26 @@ def parse(data: bytes, path: Path) -> Manifest:
     top = _given(top)
     named = top["runs"].mapping() if "runs" in top else {}
     if not 0 < len(named) <= MOST_RUNS:
-        raise top.get("runs", root).refuse(f"`runs` must name from 1 to {MOST_RUNS} runs, not {len(named)}")
+        fix = "Name a run under `runs`. One entry with an `input` such as teams/*/{run} finds many."
+        raise top.get("runs", root).refuse(f"`runs` must name from 1 to {MOST_RUNS} runs, not {len(named)}", fix)
     defaults = top["defaults"].mapping(_RUN_KEYS) if "defaults" in top else {}
     slurm = top["slurm"].typed(Slurm) if "slurm" in top else Slurm()
     container = _container(top["container"]) if "container" in top else None
     state_dir = top["state_dir"].path() if "state_dir" in top else "state"
     runs = {name: _run(name, node, defaults, slurm, container) for name, node in named.items()}
+    _require_own_links(runs.values())
     return Manifest(path, _beside(path, state_dir) / path.stem, runs)
+
+
+def _require_own_links(runs: Iterable[Run]) -> None:
+    owners: dict[str, tuple[str, int | None]] = {}
+    for run in runs:
+        for degree in (variant.target_tp for variant in run.variants if run.link):
+            assert run.link
+            place = os.path.normpath(run.link.fill({"run": run.name, "target_tp": degree}))
+            if owners.setdefault(place, (run.name, degree)) != (run.name, degree):
+                fix = "Put {run} and {target_tp} into `link` until they differ."
+                raise run.refuse(f"the outputs of several runs or degrees would have one link, {place}", fix)
 
 
 def _given(entries: Mapping[str, Node]) -> dict[str, Node]:
@@ -161,15 +196,61 @@ def _run(name: str, node: Node, defaults: Mapping[str, Node], slurm: Slurm, cont
         slurm=_slurm(job, slurm, keys.get("slurm"), is_own="slurm" in own),
         container=container,
         keep=_keep(keys["keep"]) if "keep" in keys else None,
-        after=_after(keys["after"], (*names, "output")) if "after" in keys else (),
+        after=_command(keys["after"], (*names, "output")) if "after" in keys else (),
         verify=_verify(keys["verify"]) if "verify" in keys else None,
     )
+    run = _watched(run, keys, names)
+    _require_separate_outputs(run, keys)
+    return run
+
+
+def _watched(run: Run, keys: Mapping[str, Node], names: tuple[str, ...]) -> Run:
+    """The run, with the keys that are for its operator."""
+    link, of_a_link = keys.get("link"), [name for name in names if name != "iteration"]
+    return replace(
+        run,
+        on_failure=_command(keys["on_failure"], (*_PLACEHOLDERS, *_OF_AN_ALERT)) if "on_failure" in keys else (),
+        max_age=_span(keys["max_age"]) if "max_age" in keys else None,
+        link=Template.parse(link, link.path(), of_a_link) if link else None,
+        finished=_truth(keys["finished"], "true or false") if "finished" in keys else False,
+    )
+
+
+def _require_separate_outputs(run: Run, keys: Mapping[str, Node]) -> None:
+    name, variants = run.name, run.variants
+    if run.is_pattern:
+        _require_usable_pattern(run, keys)
     one = run.iterations == "latest" or (isinstance(run.iterations, frozenset) and len(run.iterations) == 1)
     for placeholder, varies in (("iteration", not one), ("target_tp", len(variants) > 1)):
         if varies and not run.output.uses(placeholder):
             cause = f"several items of the run {name!r} would have one output"
             raise keys["output"].refuse(cause, f"Put {{{placeholder}}} into `output`.")
-    return run
+
+
+def _require_usable_pattern(run: Run, keys: Mapping[str, Node]) -> None:
+    for key, template in (("output", run.output), ("link", run.link)):
+        if template and not template.uses("run"):
+            raise keys[key].refuse(
+                f"the runs that {run.name!r} finds would have one {key}", f"Put {{run}} into `{key}`."
+            )
+    parts = run.input.fill({"run": "*", "iteration": "\0"}).split("/")
+    of_a_save = next((parts[place:] for place, part in enumerate(parts) if "\0" in part), [])
+    if "*" in "".join(of_a_save) or any("**" in part for part in parts):
+        fix = "Write it like teams/*/{run}/step_{iteration}. A `*` stands for a part of one name."
+        raise keys["input"].refuse("each `*` and {run} must stand alone, in a folder above that of {iteration}", fix)
+
+
+def _span(node: Node) -> float:
+    try:
+        return clock.parse_span(node.value if isinstance(node.value, str) else "")
+    except ValueError as error:
+        raise node.refuse(f"{node.key} is {node.plain()!r:.100}, but {error}") from None
+
+
+def _truth(node: Node, allowed: str) -> bool:
+    if not isinstance(node.value, str) or node.value.lower() not in ("true", "yes", "false", "no"):
+        raise node.refuse(f"{node.key} must be {allowed}")
+    return node.value.lower() in ("true", "yes")
 
 
 def _selection(node: Node) -> Selection:
@@ -256,6 +337,7 @@ def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
         digest=digest([job, decisive]),
         folders=folders,
         uses_hub=uses_hub,
+        placeless=digest([job, {name: None if name in folders else value for name, value in decisive.items()}]),
     )
 
 
@@ -281,14 +363,12 @@ def _keep(node: Node) -> Keep:
 
 
 def _verify(node: Node) -> Verify | None:
-    if isinstance(node.value, str) and node.value.lower() in ("true", "yes", "false", "no"):
-        return Verify() if node.value.lower() in ("true", "yes") else None
-    if not isinstance(node.value, dict):
-        raise node.refuse("`verify` must be true, false, or entries such as {values: true, load: true}")
-    return node.typed(Verify)
+    if isinstance(node.value, dict):
+        return node.typed(Verify)
+    return Verify() if _truth(node, "true, false, or entries such as {values: true, load: true}") else None
 
 
-def _after(node: Node, names: tuple[str, ...]) -> tuple[Template, ...]:
+def _command(node: Node, names: tuple[str, ...]) -> tuple[Template, ...]:
     if not isinstance(node.value, list) or not all(isinstance(word.value, str) for word in node.value):
-        raise node.refuse("`after` must be a list of words", 'Write it like [sbatch, eval.sbatch, "{output}"].')
+        raise node.refuse(f"{node.key} must be a list of words", 'Write it like [sbatch, eval.sbatch, "{output}"].')
     return tuple(Template.parse(word, str(word.value), names) for word in node.value)

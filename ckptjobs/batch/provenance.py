@@ -1,24 +1,41 @@
 """What a manifest writes into a receipt, and what that says about an output later."""
 
 import os
-from dataclasses import dataclass
+import stat
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ckptjobs.batch import clock, contents
+from ckptjobs.batch.contents import Sighting
 from ckptjobs.batch.items import Item
+from ckptjobs.batch.ledger import Record
+from ckptjobs.batch.manifest import Variant, digest
 from ckptjobs.core import receipt, storage
-from ckptjobs.core.errors import Refusal
+from ckptjobs.core.errors import Corrupt, Refusal, log, some
+from ckptjobs.core.sources import named_by
+from ckptjobs.core.streams import overlapped
 from ckptjobs.trainers.save import Save
 
 
-def stamp(item: Item, save: Save, attempt: str, image_digest: str | None) -> dict[str, object]:
-    """The receipt's `batch`."""
+def stamp(
+    item: Item, save: Save, attempt: str, image_digest: str | None, source: Sighting | None = None
+) -> dict[str, object]:
+    """The receipt's `batch`. `source` is the save's sighting, if that has been made."""
+    source = source or contents.sight(save, whole=True)
     return {
         "manifest": str(item.run.manifest),
         "manifest_from_output": os.path.relpath(item.run.manifest, item.output),
         **item.placeholders,
         "source_fingerprint": save.fingerprint,
+        "source_contents": source.contents,
+        "source_saved_at": source.saved_at,
         "options_digest": item.variant.digest,
+        "placeless_digest": item.variant.placeless,
+        "origin_contents": contents.of_folders(item.variant) if source.contents else "",
         "attempt": attempt,
+        "began": clock.now(),
         "image_digest": image_digest,
     }
 
@@ -32,19 +49,13 @@ class Published:
     """Only its own manifest may replace or delete it."""
     run: object
     iteration: object
-    fingerprint: object
     options: object
+    placeless: object
+    origin: object
     attempt: object
-
-    def stale(self, item: Item, save: Save | None) -> str:
-        """Why the item should be converted again, or nothing. An output outlives its source."""
-        if self.iteration != item.iteration:
-            return f"the output is of iteration {self.iteration}"
-        if not (save and save.finished):
-            return ""
-        if self.fingerprint != save.fingerprint:
-            return "the source was saved again"
-        return "" if self.options == item.variant.digest else "the options changed"
+    source: Sighting
+    made_at: float
+    sizes: Mapping[str, int]
 
 
 def _is_gone(manifest: Path) -> bool:
@@ -57,14 +68,27 @@ def _is_gone(manifest: Path) -> bool:
 
 def read(item: Item) -> Published | None:
     """What stands at the item's output, if a manifest put it there."""
-    found = receipt.read(item.output)
-    if not (found and found.batch):
+    return read_at(item.output, item.run.manifest)
+
+
+def read_at(output: Path, reader: Path) -> Published | None:
+    file = storage.status(output / receipt.NAME)
+    found = receipt.read(output) if file else None
+    if not (file and found and found.batch):
         return None
-    manifest = str(found.batch.get("manifest"))
-    same_way_there = found.batch.get("manifest_from_output") == os.path.relpath(item.run.manifest, item.output)
-    own = manifest == str(item.run.manifest) or (same_way_there and _is_gone(Path(manifest)))
-    keys = ("run", "iteration", "source_fingerprint", "options_digest", "attempt")
-    return Published(manifest, own, *map(found.batch.get, keys))
+    batch, manifest = found.batch, str(found.batch.get("manifest"))
+    own = manifest == str(reader) or (
+        batch.get("manifest_from_output") == os.path.relpath(reader, output) and _is_gone(Path(manifest))
+    )
+    saved_at, began = (batch.get(key) for key in ("source_saved_at", "began"))
+    if not all(isinstance(time, int | float | None) for time in (saved_at, began)):
+        raise Corrupt(output / receipt.NAME, "this receipt is damaged", "Move the output away.")
+    keys = ("run", "iteration", "options_digest", "placeless_digest", "origin_contents", "attempt")
+    run, iteration, options, placeless, origin, attempt = map(batch.get, keys)
+    source = Sighting(str(batch.get("source_fingerprint")), str(batch.get("source_contents") or ""), saved_at)
+    made_at = min(file.st_mtime, began or file.st_mtime)  # `touch` moves the file's time
+    sizes = {name: entry["size"] for name, entry in found.files.items()}
+    return Published(manifest, own, run, iteration, options, placeless, origin, attempt, source, made_at, sizes)
 
 
 def require_free(item: Item, published: Published | None) -> None:
@@ -72,3 +96,117 @@ def require_free(item: Item, published: Published | None) -> None:
     if not (published and published.own) and storage.names(item.output):
         whose = f"was made by {published.manifest}" if published else "exists, and has no receipt of this manifest"
         raise Refusal(item.output, f"this output {whose}", "Move it away, or choose another `output`.")
+
+
+@dataclass(frozen=True)
+class Damage:
+    """Where an output's names and sizes are not its receipt's."""
+
+    missing: tuple[str, ...] = ()
+    cut_short: tuple[str, ...] = ()
+    edited: tuple[str, ...] = ()
+    """Files whose other size looks like somebody's work. We never convert over those."""
+
+    def __str__(self) -> str:
+        kinds = {"missing": self.missing, "cut short": self.cut_short, "edited": self.edited}
+        found = "; ".join(f"{kind}: {some(names, 3)}" for kind, names in kinds.items() if names)
+        return f"the output is not as it was written ({found})" if found else ""
+
+
+def _damage(output: Path, published: Published) -> Damage:
+    def size(name: str) -> int | None:
+        found = storage.status(named_by(output / receipt.NAME, name))
+        return found.st_size if found and stat.S_ISREG(found.st_mode) else None
+
+    names = list(published.sizes)
+    missing, cut_short, edited = list[str](), list[str](), list[str]()
+    for name, now in zip(names, overlapped(size, names), strict=True):
+        if now is None:
+            missing.append(name)
+        elif now != published.sizes[name]:
+            is_cut = not now or (contents.WEIGHTS.fullmatch(name) and now < published.sizes[name])
+            (cut_short if is_cut else edited).append(name)
+    return Damage(tuple(missing), tuple(cut_short), tuple(edited))
+
+
+def set_aside(output: Path, damage: Damage, attempt: str) -> None:
+    """Files that are cut short are not the ones that we wrote, so they are moved out of the way and not deleted."""
+    place = output.with_name(f"{output.name}.kept-{attempt[:8]}")
+    for name in damage.cut_short:
+        storage.make_folder((place / name).parent)
+        with suppress(FileNotFoundError):  # another task of the same array was quicker
+            storage.rename(output / name, place / name)
+            log.warning("%s: %s was cut short, and is now in %s", output, name, place)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How an item's source and output stand to what was made, or tried, before."""
+
+    record: Record
+    """With what has just been proved."""
+    known: Sighting | None
+    """An earlier sighting of the source that there is now."""
+    damage: Damage
+    saved_again: bool = False
+    other_options: bool = False
+    other_iteration: object = None
+    """That of a fixed output, if it is not the item's."""
+    forced: bool = False
+
+    @property
+    def fault(self) -> str:
+        """Why the output must not be used as it is, or nothing. An output outlives its source."""
+        if str(self.damage):
+            return str(self.damage)
+        if self.saved_again:
+            return "the source was saved again"
+        return "the options changed" if self.other_options else ""
+
+    @property
+    def stale(self) -> str:
+        """Why the output should be made again, or nothing."""
+        if self.other_iteration is not None and not self.fault:
+            return f"the output is of iteration {self.other_iteration}"
+        return self.fault or ("`redo` asked for it" if self.forced else "")
+
+
+def standing(
+    item: Item,
+    save: Save | None,
+    published: Published | None,
+    record: Record,
+    origin_now: Callable[[Variant], str] = contents.of_folders,
+) -> Standing:
+    same_iteration = published if published and published.iteration == item.iteration else None
+    known = None
+    if save and save.has_weights:
+        earlier = dict.fromkeys([same_iteration.source if same_iteration else None, record.source])
+        known = next((seen for seen in earlier if seen and seen.is_of(save, record.proof)), None)
+        record = replace(record, proof=known.proof(save)) if known else record
+    found = Standing(record, known, _damage(item.output, published) if published else Damage())
+    if not same_iteration:
+        return replace(found, other_iteration=published.iteration) if published else found
+    if not (save and save.finished):
+        return found
+    same_options = _has_same_options(item.variant, same_iteration, record, origin_now)
+    if same_options and same_iteration.options != item.variant.digest:
+        record = replace(record, same_options=digest([item.variant.digest, same_iteration.options]))
+    return replace(
+        found,
+        record=record,
+        saved_again=known != same_iteration.source,
+        other_options=not same_options,
+        forced=record.forced and same_iteration.attempt != record.attempt,
+    )
+
+
+def _has_same_options(
+    variant: Variant, published: Published, record: Record, origin_now: Callable[[Variant], str]
+) -> bool:
+    """An origin that was moved is the same origin."""
+    if published.options == variant.digest or record.same_options == digest([variant.digest, published.options]):
+        return True
+    return (
+        bool(published.origin) and published.placeless == variant.placeless and published.origin == origin_now(variant)
+    )

@@ -2,38 +2,52 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from ckptjobs.batch.ledger import Ledger, Record
-from ckptjobs.batch.rows import BAD
+from ckptjobs.batch import clock, strays
+from ckptjobs.batch.ledger import Record, log_paths
+from ckptjobs.batch.rows import Notice, Row
 from ckptjobs.batch.survey import Survey
 from ckptjobs.core.errors import log
 
-_COLUMNS = {"run": "run", "iteration": "iteration", "target_tp": "tp", "state": "state", "job_id": "job"}
-_COLUMNS |= {"output": "output", "reason": "reason"}
+_KEYS = ("run", "iteration", "target_tp", "state", "output", "job_id", "log", "reason", "ended", "seconds", "alarm")
+_COLUMNS = {"run": "run", "iteration": "iteration", "target_tp": "tp", "state": "state", "ended": "ended"}
+_COLUMNS |= {"seconds": "took", "job_id": "job", "output": "output", "reason": "reason"}
+_STRAY = "the manifest no longer names this output, so `keep` never deletes it"
 
 
-def logs_of(ledger: Ledger, record: Record) -> list[str]:
-    """The log of each job of an attempt, as submitit names it."""
-    return [f"{ledger.manifest.state}/logs/{record.batch}/{job}_0_log.out" for job in record.jobs]
+def _said(one: Row | Notice) -> dict[str, Any]:
+    reason = ("skipped: " if one.skipped else "") + one.verdict.reason
+    return {"state": one.verdict.state, "reason": reason or None, "alarm": one.alarming}
 
 
-def entries(survey: Survey) -> list[dict[str, Any]]:
-    found: list[dict[str, Any]] = []
-    for row in survey.rows:
-        entry = row.item.placeholders | {"state": row.state, "output": str(row.item.output)}
-        entry["job_id"] = row.record.jobs[-1] if row.record.jobs else None
-        entry["log"] = logs_of(survey.ledger, row.record)[-1] if row.record.jobs else None
-        entry["reason"] = ("skipped: " if row.skipped else "") + row.verdict.reason or None
-        found.append(entry)
-    blank = dict.fromkeys(["run", "iteration", "target_tp", "state", "output", "job_id", "log", "reason"])
-    return found + [blank | {"run": run, "state": why.state, "reason": why.reason} for run, why in survey.empty.items()]
+def _of_record(survey: Survey, record: Record) -> dict[str, Any]:
+    logs = log_paths(survey.ledger.logs(record.batch), record.jobs[-1:])
+    entry: dict[str, Any] = dict(zip(_KEYS, record.key, strict=False))
+    entry |= {"ended": clock.iso(record.ended) if record.ended else None, "seconds": record.seconds}
+    return entry | ({"job_id": record.jobs[-1], "log": logs[0]} if logs else {})
+
+
+def entries(survey: Survey, states: Collection[str] = ()) -> list[dict[str, Any]]:
+    """Those in these states, or all."""
+    found = [_of_record(survey, row.record) | _said(row) | {"output": str(row.item.output)} for row in survey.rows]
+    for stray in survey.strays:
+        said = {"state": "orphaned", "reason": _STRAY, "alarm": False}
+        found.append(_of_record(survey, stray) | said | {"output": str(strays.path_of(survey.ledger, stray))})
+    found += [{"run": notice.run} | _said(notice) for notice in survey.notices]
+    return [dict.fromkeys(_KEYS) | entry for entry in found if not states or entry["state"] in states]
+
+
+def _cell(value: object) -> str:
+    """A folder's name may hold a newline, or a terminal's escape."""
+    text = "" if value is None else str(value)
+    return text if text.isprintable() else "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Plain columns under a heading, which read as well in cron's mail as on a terminal. Empty ones are left out."""
-    columns = [["" if cell is None else str(cell) for cell in column] for column in zip(*rows, strict=True)]
+    columns = [list(map(_cell, column)) for column in zip(*rows, strict=True)]
     columns = [column for column in columns if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in zip(*columns, strict=True))
@@ -43,20 +57,32 @@ def shortened(path: object, here: str) -> str:
     return str(path).removeprefix(here + os.sep)
 
 
-def status(survey: Survey) -> str:
+def to_the_minute(iso: str | None) -> str | None:
+    return iso and iso[:16].replace("T", " ")
+
+
+def took(seconds: float | None) -> str | None:
+    return None if seconds is None else clock.span(seconds)
+
+
+def status(survey: Survey, states: Collection[str] = (), with_pruned: bool = False) -> str:
+    """The last line counts all, whichever are shown."""
     found, here = entries(survey), os.getcwd()
-    for entry in found:
+    shown = [one for one in found if (one["state"] in states if states else with_pruned or one["state"] != "pruned")]
+    for entry in shown:
         entry["output"] = entry["output"] and shortened(entry["output"], here)
-    lines = table([list(_COLUMNS.values()), *([entry[key] for key in _COLUMNS] for entry in found)])
-    counts = Counter(entry["state"] for entry in found)
-    return f"{lines}\n{', '.join(f'{count} {state}' for state, count in counts.items())}"
+        entry["ended"], entry["seconds"] = to_the_minute(entry["ended"]), took(entry["seconds"])
+    lines = table([list(_COLUMNS.values()), *([entry[key] for key in _COLUMNS] for entry in shown)])
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(entry["state"] for entry in found).items())
+    alarms = sum(entry["alarm"] for entry in found)
+    return f"{lines}\n{counts}".lstrip("\n") + (f"; {alarms} to see to" if alarms else "")
 
 
 def complain(survey: Survey) -> None:
-    """Say what is wrong with each item that needs its user."""
-    for run, verdict in survey.empty.items():
-        if verdict.state in BAD:
-            log.error("%s: %s: %s", run, verdict.state, verdict.reason)
+    """Say what is wrong with each run and item that needs its user."""
+    for notice in survey.notices:
+        if notice.alarming:
+            log.error("%s: %s: %s", notice.run, notice.verdict.state, notice.verdict.reason)
     for row in survey.rows:
         if row.alarming:
             log.error("%s: %s: %s", row.item, row.state, row.verdict.reason)

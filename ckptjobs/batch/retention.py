@@ -4,9 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
-from ckptjobs.batch.rows import Row, Verdict
+from ckptjobs.batch.rows import LIVE, Row, Verdict
 from ckptjobs.batch.settings import Keep
-from ckptjobs.core import receipt, storage
 
 _CLEARLY_LATER = 1.0  # seconds; some file systems keep no finer times
 
@@ -63,47 +62,59 @@ def applied(rows: Sequence[Row], keep: Keep) -> list[Row]:
     """One run's rows, with the outputs marked that `keep` lets go, and no conversion due that it would delete."""
     series: dict[int | None, dict[int, Row]] = {}
     for row in rows:
-        if isinstance(row.item.iteration, int):
+        if isinstance(row.item.iteration, int) and not row.superseded:
             series.setdefault(row.item.variant.target_tp, {})[row.item.iteration] = row
     judged = {}
     for by_iteration in series.values():
         steps = [_step(iteration, row) for iteration, row in by_iteration.items()]
-        done = {at for at, row in by_iteration.items() if row.state == "done" and _has_own_output(row)}
-        coming = {at for at, row in by_iteration.items() if row.state in ("queued", "running") or row.due(retry=False)}
+        done = {at for at, row in by_iteration.items() if row.state == "done" and row.has_own_output}
+        coming = {at for at, row in by_iteration.items() if row.state in LIVE or row.due(retry=False)}
         for iteration in _without_a_place(keep, steps, done | coming):
             row = by_iteration[iteration]
-            judged[row.item.key] = _soon_displaced(row)
+            judged[row.item.key] = _soon_displaced(replace(row, displaced=True))
         for iteration in _without_a_place(keep, steps, done):
             row = by_iteration[iteration]
-            judged[row.item.key] = _displaced(row)
+            judged[row.item.key] = _displaced(replace(row, displaced=True))
     return [judged.get(row.item.key, row) for row in rows]
 
 
 def _step(iteration: int, row: Row) -> Step:
-    saved_by = row.save.saved_at if row.save else None
+    saved_by = row.saved_at if row.save else None
     if saved_by is None and row.published:
-        written = storage.status(row.item.output / receipt.NAME)
-        saved_by = written.st_mtime if written else None
-    return Step(iteration, saved_by, has_source=row.save is not None and row.save.finished)
-
-
-def _has_own_output(row: Row) -> bool:
-    return row.published is not None and row.published.own
+        saved_by = row.published.made_at
+    return Step(iteration, saved_by, row.has_source)
 
 
 def _awaits_conversion(row: Row) -> bool:
     return row.state == "stale" or (row.verdict.start == "now" and not row.published)
 
 
+def _is_pinned(row: Row) -> bool:
+    """Until the user deletes the output that `redo` made."""
+    return row.record.pinned and (row.record.forced or not row.is_lost)
+
+
 def _soon_displaced(row: Row) -> Row:
-    if not _awaits_conversion(row):
+    if not _awaits_conversion(row) or _is_pinned(row):
         return row
-    return replace(row, verdict=Verdict("waiting", "later iterations will fill `keep`, unless one of them fails"))
+    reason = "later iterations will fill `keep`, unless one of them fails"
+    is_faulty = bool(row.standing.fault) or row.is_lost
+    return replace(row, verdict=Verdict("waiting", reason, alarm=is_faulty), stuck=False)
+
+
+def _noting(row: Row, words: str) -> Row:
+    return replace(row, verdict=replace(row.verdict, reason="; ".join(filter(None, [row.verdict.reason, words]))))
 
 
 def _displaced(row: Row) -> Row:
-    if row.state in ("done", "stale") and _has_own_output(row):
-        return replace(row, verdict=Verdict(row.state, row.verdict.reason), surplus=True)
-    if _awaits_conversion(row):
-        return replace(row, verdict=Verdict("pruned", "later iterations fill `keep`"))
+    if row.state in LIVE:
+        return row
+    if _is_pinned(row):
+        return _noting(row, "`keep` has no place for it, but leaves what `redo` made for you to delete")
+    if row.has_own_output:
+        if row.is_sound and row.state != "done" and not row.skipped:
+            return _noting(row, "`keep` has no place for it, but leaves it until `after` succeeds or is skipped")
+        return _noting(replace(row, verdict=replace(row.verdict, start="never"), surplus=True), "`keep` lets it go")
+    if _awaits_conversion(row) or (row.is_lost and row.state == "missed"):
+        return replace(row, verdict=Verdict("pruned", "later iterations fill `keep`"), stuck=False)
     return row

@@ -19,11 +19,12 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.slurm.slurm import _make_sbatch_string  # submitit has no public way to show a script
 
 from ckptjobs.batch import attempts, container, slurm
+from ckptjobs.batch.hooks import outside_any_job
 from ckptjobs.batch.ledger import Ledger, Record
 from ckptjobs.batch.manifest import Manifest, digest
 from ckptjobs.batch.rows import Row
 from ckptjobs.batch.settings import Slurm
-from ckptjobs.batch.task import Task, outside_any_job
+from ckptjobs.batch.task import Task
 from ckptjobs.core import exits, interpreter
 from ckptjobs.core.errors import log
 from ckptjobs.trainers.save import order
@@ -203,6 +204,5 @@ def send(ledger: Ledger, rows: Sequence[Row]) -> int:
                 status = max(status, _report_rejection(group, rejected[group.lane]))
                 recover(ledger)
         if group.lane in rejected:
-            for row in group.rows:
-                ledger.put(replace(attempts.begin(row, "", ""), ending="interrupted", reason=rejected[group.lane]))
+            attempts.turn_away(ledger, group.rows, rejected[group.lane])
     return status

@@ -1,39 +1,29 @@
 """What submitit runs for an item. It stays outside the container, where Slurm's commands and `after` are.
 
-It starts the worker as a child, has the job requeued if the machine fails, runs `after`, and leaves a note.
+It starts the worker as a child, has the job requeued if the machine fails, switches the link, runs
+`after` or `on_failure`, and leaves a note.
 A requeued task starts from the top, and what is on disk tells it how far it had come.
 """
 
-import os
 import signal
 import socket
-import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import submitit
 from submitit.core.utils import UncompletedJobError
 
-from ckptjobs.batch import provenance, slurm, worker
+from ckptjobs.batch import clock, contents, hooks, items, link, provenance, slurm, worker
+from ckptjobs.batch.contents import Sighting
 from ckptjobs.batch.items import Item
-from ckptjobs.batch.launch import Launch, how_it_ended
-from ckptjobs.batch.ledger import Ending, Note, Record, note_path
+from ckptjobs.batch.launch import Launch
+from ckptjobs.batch.ledger import Ending, Note, Record, log_paths, note_path
 from ckptjobs.core import exits, staging, storage
 from ckptjobs.core.claim import Claim
-from ckptjobs.core.errors import Stopped, log
-
-
-@contextmanager
-def outside_any_job() -> Iterator[None]:
-    """Hide this job's variables, which would confuse one that is started from here, but not the way to the cluster."""
-    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-    values = {name: os.environ[name] for name in kept if name in os.environ}
-    with submitit.helpers.clean_env():
-        os.environ.update(values)
-        yield
+from ckptjobs.core.errors import Refusal, Stopped, log
+from ckptjobs.trainers.save import order
 
 
 def sharing_claim(live: Path, attempt: str) -> Claim:
@@ -50,6 +40,8 @@ class Task(submitit.helpers.Checkpointable):
     live: Path | None = None
     """Under `ckptjobs run`, the folder of claims that show a task to be alive."""
     _basis: str = ""
+    _source: Sighting | None = None
+    _proof: str = ""
 
     def __call__(self) -> None:
         storage.raise_open_file_limit()
@@ -68,17 +60,16 @@ class Task(submitit.helpers.Checkpointable):
         return note_path(self.logs, self.record.attempt, self.share)
 
     def _carry_out(self) -> Note:
-        note = Note.read(self._note) or Note("failed", failures=self.record.failures)
+        note = Note.read(self._note) or Note("failed", failures=self.record.failures, began=clock.now())
         while note.ending == "failed":
-            ending, reason = self._try()
-            failures = note.failures + 1 if ending == "failed" else note.failures
-            note = Note(ending, " ".join(map(str.strip, reason.splitlines())), failures, self._basis)
-            if ending == "done" and self._owes_after():
-                note = self._run_after(note)
+            note = self._noted(note, *self._try())
+            if note.ending == "done":
+                note = self._follow_up(note)
+            note = replace(note, ended=clock.now())
             note.write(self._note)
             log.info("%s: %s", self.item, f"{note.ending}: {note.reason}" if note.reason else note.ending)
             if note.ending != "failed" or note.failures > self.item.run.slurm.retries:
-                break
+                return self._alerted(note)
             if not self.live:
                 try:
                     slurm.requeue(submitit.JobEnvironment().job_id)
@@ -86,6 +77,16 @@ class Task(submitit.helpers.Checkpointable):
                     log.warning("the next submit will try again, because %s", error)
                 break
         return note
+
+    def _noted(self, before: Note, ending: Ending, reason: str) -> Note:
+        failures = before.failures + 1 if ending == "failed" else before.failures
+        reason = " ".join(map(str.strip, reason.splitlines()))
+        note = replace(
+            before, ending=ending, reason=reason, failures=failures, basis=self._basis, setback=before.reason
+        )
+        if self._source is None:
+            return note
+        return replace(note, contents=self._source.contents, saved_at=self._source.saved_at, proof=self._proof)
 
     def _try(self) -> tuple[Ending, str]:
         try:
@@ -106,27 +107,60 @@ class Task(submitit.helpers.Checkpointable):
         self._basis = item.basis(save)
         if not (save and save.finished):
             return "interrupted", "the source was deleted, or is being saved again"
-        if published and not published.stale(item, save):
+        standing = provenance.standing(item, save, published, self.record)
+        if published and not standing.stale:
             return "done", ""
         provenance.require_free(item, published)
+        if self._is_overtaken_by(standing.other_iteration):
+            return "interrupted", f"iteration {standing.other_iteration} has taken its place"
+        provenance.set_aside(item.output, standing.damage, attempt)
         log.info("%s: %s of %s, on %s", item, item.run.job, save.home, socket.gethostname())
-        return Launch(item, save, attempt, self.share, replacing=bool(published), on_slurm=not self.live).run()
+        source = Sighting(save.fingerprint)
+        if self.share is None:
+            source = self._source = contents.sight(save, whole=True, known=standing.known)
+            self._proof = source.proof(save)
+        return Launch(item, save, attempt, self.share, bool(published), on_slurm=not self.live, source=source).run()
 
-    def _owes_after(self) -> bool:
-        published = provenance.read(self.item) if self.share is None and self.item.run.after else None
-        return bool(published and published.attempt == self.record.attempt)
+    def _is_overtaken_by(self, iteration: object) -> bool:
+        """A fixed output goes back to an earlier iteration only after a rollback."""
+        item = self.item
+        is_later = isinstance(iteration, int) and iteration > order(item.iteration)
+        return is_later and item.iteration not in items.selected(item.run, items.sources(item.run))
+
+    def _follow_up(self, done: Note) -> Note:
+        """Switch the link and run `after`, if this attempt has published the output."""
+        run = self.item.run
+        published = provenance.read(self.item) if self.share is None and (run.after or run.link) else None
+        if not published or published.attempt != self.record.attempt:
+            return done
+        try:
+            if run.link:
+                link.advance(self.item, published.source.saved_at, state=self.logs.parents[1])
+        except (Refusal, OSError) as error:
+            log.warning("the next submit will try to switch the link, because of this: %s", error)
+        return self._run_after(done) if run.after else done
 
     def _run_after(self, done: Note) -> Note:
         """The note is written first, so a command that is cut short is reported and never run twice."""
-        words = [word.fill(self.item.placeholders | {"output": self.item.output}) for word in self.item.run.after]
+        words = hooks.filled(self.item.run.after, self.item.placeholders | {"output": self.item.output})
 
         def failure(how: str) -> Note:
-            return Note("after-failed", f"the output is published, but `after` ({words[0]}) {how}")
+            return replace(
+                done, ending="after-failed", reason=f"the output is published, but `after` ({words[0]}) {how}"
+            )
 
         failure("was cut short").write(self._note)
-        try:
-            with outside_any_job():
-                status = subprocess.run(words, cwd=self.item.run.manifest.parent, stdin=subprocess.DEVNULL).returncode
-        except OSError as error:
-            return failure(f"cannot start: {error.strerror}")
-        return failure(how_it_ended(status)) if status else done
+        how = hooks.call(words, self.item.run.manifest.parent)
+        return failure(how) if how else done
+
+    def _alerted(self, note: Note) -> Note:
+        """Tell `on_failure` of a bad end at once. If that is not noted, the next `run` or `submit` does it."""
+        if note.ending in ("done", "interrupted") or self.share is not None or not self.item.run.on_failure:
+            return note
+        state = "refused" if note.ending == "refused" else "failed"
+        (own_log,) = log_paths(self.logs, [submitit.JobEnvironment().job_id])
+        values = {"output": self.item.output, "state": state, "reason": note.reason, "log": own_log}
+        if hooks.alert(self.item.run, self.item.placeholders | values):
+            note = replace(note, alerted=state)
+            note.write(self._note)
+        return note

@@ -3,8 +3,8 @@
 import os
 import re
 import string
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from typing_extensions import Self
@@ -38,8 +38,18 @@ class Template:
             pieces[0] = (os.path.expanduser(pieces[0][0]), *pieces[0][1:])
         return cls(tuple(pieces))
 
+    @property
+    def placeholders(self) -> set[str]:
+        return {name for _, name, _ in self.pieces if name}
+
     def uses(self, name: str) -> bool:
-        return any(piece[1] == name for piece in self.pieces)
+        return name in self.placeholders
+
+    def starred(self, texts: Iterable[str]) -> Self:
+        """With these in the place of each `*`."""
+        left = iter(texts)
+        pieces = [(re.sub(r"\*", lambda _: next(left), literal), name, spec) for literal, name, spec in self.pieces]
+        return replace(self, pieces=tuple(pieces))
 
     def fill(self, values: Mapping[str, object]) -> str:
         text = ""

@@ -102,7 +102,7 @@ class Options(BaseModel):
     def sections(cls) -> dict[str, list[str]]:
         """The fields as a reader wants them: those that are required, the everyday ones, and the others."""
         by_name = {cls.name_of(field): field for field in cls.model_fields}
-        everyday = [by_name[name] for name in _EVERYDAY if name in by_name]
+        everyday = [by_name[name] for name in _EVERYDAY if name in by_name and cls.flags_of(by_name[name])]
         ordered = list(dict.fromkeys([*everyday, *cls.model_fields]))
         required = [field for field in ordered if cls.model_fields[field].is_required()]
         optional = [field for field in ordered if field not in required]

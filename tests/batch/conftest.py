@@ -1,5 +1,6 @@
 import pytest
 
+from tests.batch.inline import Nightly
 from tests.batch.project import FAULTS, Gate, Project
 
 
@@ -8,6 +9,11 @@ def project(tmp_path):
     project = Project(tmp_path / "a team's project")
     yield project
     print(project.logs())  # pytest shows this if the test failed
+
+
+@pytest.fixture
+def nightly(tmp_path, monkeypatch):
+    return Nightly(tmp_path / "a team's project", monkeypatch)
 
 
 @pytest.fixture

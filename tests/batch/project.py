@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -15,6 +16,17 @@ from tests.helpers import assert_same_tensors, cli, hf_weights, randomized, save
 FAULTS = Path(__file__).with_name("faults")
 REPOSITORY = Path(__file__).parents[2]
 RECORD_AFTER = ["sh", "-c", 'printf "%s\\n" "$1" >> after.log', "sh", "{output}"]
+RECORD_ALERT = [
+    "sh",
+    "-c",
+    'printf "%s\\0" "$@" >> alerts.log',
+    "sh",
+    "{run}",
+    "{iteration}",
+    "{state}",
+    "{reason}",
+    "{log}",
+]
 
 
 @functools.cache
@@ -28,6 +40,20 @@ def until(condition, seconds=180):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.2)
     return result
+
+
+def metrics(text):
+    """Prometheus's text format, read strictly: (name, labels, value) for each sample."""
+    label = r'([a-z_]+)="((?:[^"\\\n]|\\[\\"n])*)"'
+    found = []
+    for line in text.removesuffix("\n").split("\n"):
+        if not re.fullmatch(r"# (HELP \w+ .+|TYPE \w+ gauge)", line):
+            name, labels, value = re.fullmatch(r"(\w+)\{(.*)\} ([0-9.]+)", line).groups()
+            assert re.fullmatch(rf"{label}(,{label})*", labels), line
+            texts = {key: json.loads(f'"{text}"', strict=False) for key, text in re.findall(label, labels)}
+            found.append((name.removeprefix("ckptjobs_"), texts, float(value)))
+    assert len({(name, str(labels)) for name, labels, _ in found}) == len(found)
+    return found
 
 
 class Project:
@@ -79,8 +105,8 @@ class Project:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(self.line(command, **flags), env=os.environ | (env or {}), **pipes)
 
-    def items(self):
-        return json.loads(self("status", json=True).out)
+    def items(self, **flags):
+        return json.loads(self("status", json=True, **flags).out)
 
     def item(self, iteration, run="dense"):
         (found,) = (item for item in self.items() if (item["run"], item["iteration"]) == (run, iteration))
@@ -99,6 +125,15 @@ class Project:
     def after_calls(self):
         log = self.home / "after.log"
         return log.read_text().splitlines() if log.exists() else []
+
+    def alerts(self):
+        """The words that each call of `RECORD_ALERT` got."""
+        log = self.home / "alerts.log"
+        words = log.read_text().split("\0")[:-1] if log.exists() else []
+        return [tuple(words[first : first + 5]) for first in range(0, len(words), 5)]
+
+    def history(self, **flags):
+        return json.loads(self.ok("history", json=True, **flags).out)
 
     def assert_converted(self, *iterations, run="dense"):
         for iteration in iterations:

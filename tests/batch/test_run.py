@@ -24,7 +24,7 @@ def test_run_converts_each_item_once_and_a_second_run_does_nothing(project):
 
     project.assert_converted(100, 200)
     item = project.item(100)
-    assert list(item) == ["run", "iteration", "target_tp", "state", "output", "job_id", "log", "reason"]
+    assert list(item)[:8] == ["run", "iteration", "target_tp", "state", "output", "job_id", "log", "reason"]
     assert (item["state"], item["output"]) == ("done", str(project.output(100)))
     assert str(project.output(200)) in project.ok("logs", "dense").out
     assert project.ok("status").out.splitlines()[-1] == "2 done"
@@ -73,7 +73,7 @@ def test_a_source_deleted_before_its_conversion_is_missed_and_one_deleted_after_
     project.ok("skip", "dense", 100)
     project.ok("status")
 
-    project.write()
+    project.write(finished=True)
     shutil.rmtree(project.home / "runs")
     shutil.rmtree(project.home / "state")
     assert project.states() == {200: "done"}

@@ -29,6 +29,6 @@ def main(options: Options) -> int:
             note = Note.read(note_path(ledger.logs(record.batch), record.attempt))
             if not note or note.ending == "failed":
                 note = Note("interrupted", f"job {record.jobs[-1]} was cancelled", (note or record).failures)
-            ledger.put(record.closed(note))
+            ledger.close(record, note)
     print("cancelled 1 job" if len(jobs) == 1 else f"cancelled {len(jobs)} jobs")
     return exits.DONE

@@ -1,11 +1,16 @@
-"""Write a commented starting manifest for a checkpoint folder."""
+"""Write a commented starting manifest for a checkpoint folder, or add that run to a manifest."""
 
 import json
 import os
+import stat
+import textwrap
 from pathlib import Path
 from typing import Annotated
 
 from ckptjobs import jobs
+from ckptjobs.batch import document, editing
+from ckptjobs.batch.ledger import rewrite
+from ckptjobs.batch.manifest import parse
 from ckptjobs.core import exits, storage
 from ckptjobs.core import options as base
 from ckptjobs.core.errors import Refusal
@@ -32,16 +37,23 @@ slurm:                            # for `ckptjobs submit`; `ckptjobs run` conver
 # container: {{runtime: apptainer, image: ckptjobs.sif}}
 
 runs:
-  {name}:
-    job: {job}
-    input: {input}
-    iterations: latest            # or all, [500, 1000], {{every: 2000, from: 10000}}
-    output: {output}
-{options}
-    # keep: {{last: 5, every: 20000}}                # delete this manifest's other outputs
-    # after: [sbatch, eval.sbatch, "{{output}}"]     # runs once for each new output
 """
-_DEGREES = "    target_tp: 1                  # or a list, such as [4, 2]"
+_RUN = """\
+{name}:
+  job: {job}
+  input: {input}
+  iterations: latest            # or all, [500, 1000], {{every: 2000, from: 10000}}
+  output: {output}
+{options}
+"""
+_IDEAS = """\
+    # keep: {last: 5, every: 20000}                # delete this manifest's other outputs
+    # after: [sbatch, eval.sbatch, "{output}"]     # runs once for each new output
+    # link: serve/{run}                            # always leads to the newest output
+    # max_age: 2d                                  # `status` fails if no new output comes
+    # on_failure: [./alert.sh, "{run}", "{reason}"]
+"""
+_DEGREES = "  target_tp: 1                  # or a list, such as [4, 2]"
 _OUTPUT_BY_DEGREE = "converted/{run}/{iteration}-tp{target_tp}"
 
 
@@ -54,6 +66,10 @@ class Options(base.Options):
     """The file to write. One that exists is never replaced."""
     origin_hf_dir: Annotated[ModelName | None, Flags(("--hf-checkpoint",))] = None
     """The Hugging Face model that training started from: a folder or a Hub id."""
+    add: bool = False
+    """Add the run to the manifest, which must exist. All else in the file stays as it is."""
+    name: str | None = None
+    """The run's name. The default is its folder's."""
 
 
 def _newest_known(path: Path) -> tuple[Trainer, Save]:
@@ -83,39 +99,68 @@ def _output_and_options(trainer: Trainer, save: Save, origin: str | None) -> tup
     if trainer is HUGGING_FACE and save.iteration is None:  # a model that is to be trained
         return (
             _OUTPUT_BY_DEGREE,
-            f"{_DEGREES}\n    options:\n      to: megatron",
+            f"{_DEGREES}\n  options:\n    to: megatron",
         )
-    lines = ["    options:", "      to: hf                      # or megatron, or dcp"]
+    lines = ["  options:", "    to: hf                      # or megatron, or dcp"]
     if origin:
-        lines.append(f"      origin_hf_dir: {_quoted(origin)}    # a folder or a Hub id")
+        lines.append(f"    origin_hf_dir: {_quoted(origin)}    # a folder or a Hub id")
     return "hf/{run}/{iteration:07d}", "\n".join(lines)
 
 
-def main(options: Options) -> int:
+def _entry(options: Options) -> tuple[str, str, Trainer, bool]:
+    """The run's name and YAML, its trainer, and whether the origin is still to be filled in."""
     folder, manifest, origin = options.checkpoint, options.manifest, options.origin_hf_dir
     trainer, save = _newest_known(folder)
-    job = trainer.job
-    lacks_origin = job == "convert" and not origin and not run_settings.saved_model(save.surroundings)
+    lacks_origin = trainer.job == "convert" and not origin and not run_settings.saved_model(save.surroundings)
     if origin and storage.exists(Path(origin)):
         origin = _seen_from(manifest, Path(origin))
     output, rest = _output_and_options(trainer, save, "/path/to/the/origin" if lacks_origin else origin)
-    text = _STARTER.format(
-        name=_quoted(storage.real(folder).name or "run"),
-        job=job,
-        input=_quoted(_seen_from(manifest, folder).replace("{", "{{").replace("}", "}}")),
-        output=output,
-        options=rest,
-    )
+    name = options.name or storage.real(folder).name or "run"
+    spelt = _quoted(_seen_from(manifest, folder).replace("{", "{{").replace("}", "}}"))
+    text = _RUN.format(name=_quoted(name), job=trainer.job, input=spelt, output=output, options=rest)
     try:
-        data = text.encode()
-        with open(manifest, "xb") as file:
-            file.write(data)
+        text.encode()
     except UnicodeError:
         raise Refusal(
             ascii(str(folder)), "this path is not UTF-8, so a manifest cannot name it", "Rename it."
         ) from None
+    return name, text.rstrip() + "\n", trainer, lacks_origin
+
+
+def _create(path: Path, entry: str, job: str) -> None:
+    data = (_STARTER.format(job=job) + textwrap.indent(entry, "  ") + _IDEAS).encode()
+    try:
+        with open(path, "xb") as file:
+            file.write(data)
     except FileExistsError:
-        raise Refusal(manifest, "this file exists", "Name another file after the checkpoint's folder.") from None
+        raise Refusal(path, "this file exists", "Pass --add to add the run to it, or name another file.") from None
+
+
+def _add(path: Path, name: str, entry: str) -> None:
+    """The manifest's `defaults` decide which iterations go where, if they say."""
+    data = storage.read_bytes(path, document.MOST_BYTES + 1)
+    if name in parse(data, path).runs:
+        raise Refusal(path, f"it has a run {name!r} already", "Choose another name with --name.")
+    defaults = document.parse(data, path).mapping().get("defaults")
+    given = {key: str(node.value) for key, node in (defaults.mapping() if defaults else {}).items() if node.value}
+    lines = entry.splitlines(keepends=True)
+    if "{run}" in given.get("output", "") and "{target_tp" not in entry:
+        lines = [line for line in lines if not line.startswith("  output:")]
+    if "iterations" in given:
+        lines = [line for line in lines if not line.startswith("  iterations:")]
+    mode = stat.S_IMODE(storage.retried(path.stat).st_mode)
+    rewrite(path, editing.with_run(data, path, "".join(lines)))
+    path.chmod(mode)
+
+
+def main(options: Options) -> int:
+    manifest = options.manifest
+    name, entry, trainer, lacks_origin = _entry(options)
+    if options.add:
+        _add(storage.real(manifest), name, entry)
+    else:
+        _create(manifest, entry, trainer.job)
+    did = f"added the run {name!r} to {manifest}" if options.add else f"wrote {manifest}"
     edit = "Set origin_hf_dir in it, then try" if lacks_origin else "Try"
-    print(f"wrote {manifest}, for {trainer.name}'s saves. {edit}: ckptjobs submit --dry-run {manifest}")
+    print(f"{did}, for {trainer.name}'s saves. {edit}: ckptjobs submit --dry-run {manifest}")
     return exits.DONE

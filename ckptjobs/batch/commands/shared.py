@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from ckptjobs.core.options import Folder, Options, Positional
+from ckptjobs.core.options import Flags, Folder, Options, Positional
 
 
 class OnManifest(Options):
@@ -19,8 +19,11 @@ class OnRun(OnManifest):
     """The run's name in the manifest."""
 
 
-class Starting(OnManifest):
-    only: str | None = None
+class OnSomeRuns(OnManifest):
+    only: Annotated[str | None, Flags(("--run",))] = None
     """Take the items of this run, and no others."""
+
+
+class Starting(OnSomeRuns):
     retry: bool = False
     """Take failed and refused items too, though nothing about them has changed."""

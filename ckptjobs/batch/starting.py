@@ -1,0 +1,129 @@
+"""A round of `run`, `submit` or `redo`: survey, switch links, prune, start what is due, and raise alerts."""
+
+import time
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+
+from ckptjobs.batch import alerts, attempts, keep, link, notices, report, slurm, survey
+from ckptjobs.batch.items import Key
+from ckptjobs.batch.ledger import Ledger
+from ckptjobs.batch.manifest import Manifest
+from ckptjobs.batch.rows import LIVE, Row
+from ckptjobs.batch.survey import Survey
+from ckptjobs.core import exits
+from ckptjobs.core.errors import Refusal, log
+
+Choice = Callable[[Survey], list[Row]]
+"""Gives the rows to start, in order."""
+
+
+def _switch_links(seen: Survey) -> None:
+    """A job does this as it ends. Here it is done for one that could not, and for a `link` that is new."""
+    behind = {notice.token for notice in seen.notices}
+    for series in notices.series_of([row for row in seen.rows if row.item.run.link]):
+        row = link.newest(series)
+        if row and row.state not in LIVE and notices.link_token(row) in behind:
+            try:
+                if link.advance(row.item, row.saved_at, seen.ledger.manifest.state):
+                    print(f"{row.item}: linked as {row.item.link}")
+                    seen.notices = [notice for notice in seen.notices if notice.token != notices.link_token(row)]
+            except (Refusal, OSError) as error:
+                log.warning("%s", error)
+
+
+def _tended(ledger: Ledger, only: str | None) -> Survey:
+    seen = survey.take(ledger, only)
+    _switch_links(seen)
+    keep.prune(seen)
+    return seen
+
+
+def run_here(manifest: Manifest, only: str | None, choose: Choice) -> Survey:
+    """Convert one item after another, and give the survey that follows the last."""
+    tried: set[Key] = set()
+    last: Key | None = None
+    while True:
+        with ExitStack() as waiting, Ledger.locked(manifest) as ledger:
+            seen = _tended(ledger, only)
+            for row in (row for row in seen.rows if row.item.key == last):
+                print(f"{row.item}: {row.state}", flush=True)
+            due = next((row for row in choose(seen) if row.item.key not in tried), None)
+            if not due:
+                news = alerts.collect(seen)
+                break
+            from ckptjobs.batch import local
+
+            last = due.item.key
+            tried.add(last)
+            log.info("%s: converting to %s", due.item, due.item.output)
+            waiting.enter_context(local.converting(ledger, due))
+    if not tried:
+        print("nothing to convert")
+    alerts.send(manifest, news)
+    return seen
+
+
+def exit_status(states: Collection[str]) -> int:
+    """That of `run`."""
+    if "failed" in states:
+        return exits.FAILED
+    return exits.REFUSED if "refused" in states else exits.DONE
+
+
+def _send(seen: Survey, due: list[Row]) -> int:
+    if not due and not any(record.open and record.lane for record in seen.ledger.records.values()):
+        return exits.DONE
+    slurm.require_slurm()
+    from ckptjobs.batch import submission
+
+    submission.recover(seen.ledger)
+    return submission.send(seen.ledger, due) if due else exits.DONE
+
+
+def submit(manifest: Manifest, only: str | None, choose: Choice) -> tuple[Survey, list[Row], int]:
+    """Gives the survey, the rows that were due, and an exit status. Alerts go out even if Slurm cannot be reached."""
+    failure: Refusal | OSError | None = None
+    with Ledger.locked(manifest) as ledger:
+        seen = _tended(ledger, only)
+        due = choose(seen)
+        try:
+            status = _send(seen, due)
+        except (Refusal, slurm.SlurmError) as error:
+            status, failure = exits.FAILED, error
+            unsent = [row for row in due if not ledger.records.get(row.item.key, row.record).open]
+            attempts.turn_away(ledger, unsent, str(error).replace("\n", " "))
+        if status:
+            seen = survey.take(ledger, only)
+        news = alerts.collect(seen)
+    alerts.send(manifest, news)
+    if failure:
+        raise failure
+    return seen, due, status
+
+
+def _await(manifest: Manifest, jobs: Collection[str]) -> None:
+    """Until one of the jobs has ended. We ask often at first, and then spare the scheduler."""
+    began = time.monotonic()
+    while True:
+        time.sleep(min(30, 0.5 + (time.monotonic() - began) / 20))
+        try:
+            queue = slurm.queue(manifest)
+        except slurm.SlurmError as error:
+            log.warning("%s; still waiting", error)
+        else:
+            if not all(job in queue and queue[job].alive for job in jobs):
+                return
+
+
+def wait(manifest: Manifest, only: str | None) -> int:
+    """Follow the jobs to their end, and send again those that died with retries left."""
+    while True:
+        seen, _, status = submit(manifest, only, lambda seen: [row for row in seen.due(False) if row.state == "failed"])
+        records = [seen.ledger.records.get(row.item.key) for row in seen.rows]
+        if not (jobs := [record.jobs[-1] for record in records if record and record.open and record.lane]):
+            break
+        _await(manifest, jobs)
+    seen = survey.take(Ledger(manifest), only)
+    print(report.status(seen))
+    cancelled = any(row.state == "pending" and row.record.ending == "interrupted" for row in seen.rows)
+    return status or (exits.FAILED if seen.troubles or cancelled else exits.DONE)

@@ -1,0 +1,43 @@
+"""What a file of zip archives holds, told by the CRC-32s in their directories and without reading the records."""
+
+import os
+import re
+import struct
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from ckptjobs.core import limits
+
+_TAIL = 2048  # holds the whole directory of a DCP chunk
+_END = struct.Struct("<4s8x2I2x")
+_END64 = struct.Struct("<4s36x2Q20x22x")  # with the locator and the plain end record that follow it
+_UNSUMMED = re.compile(rb"PK\x01\x02.{12}\0{4}(?!\0{4})", re.DOTALL)  # an entry that has bytes, and a CRC of 0
+
+
+def digest(path: Path) -> str | None:
+    """For `torch.save`'s one archive, or DCP's many end to end. None for any other file, or if a sum is lacking."""
+    with open(path, "rb", buffering=0) as file:
+        total, end = xxh3_128(), os.fstat(file.fileno()).st_size
+        while end:
+            found = _last_directory(file.fileno(), end)
+            if found is None or _UNSUMMED.search(found[0]):
+                return None
+            directory, end = found
+            total.update(directory)
+    return total.hexdigest()
+
+
+def _last_directory(descriptor: int, end: int) -> tuple[bytes, int] | None:
+    """The directory of the archive that ends here, and where that archive begins."""
+    tail = os.pread(descriptor, min(end, _TAIL), max(0, end - _TAIL))
+    if len(tail) < _END64.size:
+        return None
+    closing = _END64 if tail.startswith(b"PK\x06\x06", len(tail) - _END64.size) else _END
+    magic, length, offset = closing.unpack(tail[-closing.size :])
+    start = end - closing.size - length
+    if magic not in (b"PK\x05\x06", b"PK\x06\x06") or offset > start or length > limits.ZIP_DIRECTORY_BYTES:
+        return None
+    is_in_tail = length + closing.size <= len(tail)
+    directory = tail[-closing.size - length : -closing.size] if is_in_tail else os.pread(descriptor, length, start)
+    return (directory, start - offset) if directory.startswith(b"PK\x01\x02") else None
