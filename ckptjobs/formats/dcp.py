@@ -18,7 +18,7 @@ from ckptjobs.core.streams import overlapped
 from ckptjobs.core.tiles import Tile, assemble
 from ckptjobs.formats import dcp_index, pickles, torch_file
 from ckptjobs.formats.dcp_chunk import Chunk
-from ckptjobs.formats.dcp_index import Box, Place
+from ckptjobs.formats.dcp_index import Box, Key, Place, seen_as
 from ckptjobs.formats.pickles import attributes
 
 INDEX = ".metadata"
@@ -81,9 +81,9 @@ class Contents(Mapping[str, Lazy]):
                 self.objects.append(name)
         if isinstance(paths := metadata.get("planner_data"), dict):
             self.paths |= {name: path for name, path in paths.items() if isinstance(path, tuple)}
-        self._add_places(places)
+        self._add_places({seen_as(Key, key): seen_as(Place, place) for key, place in places.items()})
 
-    def _add_places(self, places: dict[Any, Any]) -> None:
+    def _add_places(self, places: dict[Key, Place]) -> None:
         ends: dict[str, int] = {}
         for key, place in places.items():
             if not dcp_index.is_sound(key, place):
@@ -134,9 +134,9 @@ class Contents(Mapping[str, Lazy]):
         found: dict[tuple[Shape, Shape], None] = {}
         for entry in self._entries[name]:
             chunks = entry.get("chunks")
-            if not isinstance(chunks, list) or not all(type(chunk) is Box for chunk in chunks):
+            if not isinstance(chunks, list):
                 raise self._index.damaged(f"the chunks of {name} are damaged")
-            for chunk in chunks:
+            for chunk in (seen_as(Box, saved) for saved in chunks):
                 offsets = checked_shape(getattr(chunk, "offsets", None), self._index, "offsets")
                 found[offsets, checked_shape(getattr(chunk, "sizes", None), self._index, "shape")] = None
         return list(found)

@@ -1,6 +1,6 @@
 """A DCP folder's `.metadata`, unpickled in little memory: a large run's lists a million chunks."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from ckptjobs.core import limits
 from ckptjobs.core.sources import SourceFile
@@ -46,8 +46,20 @@ class Place:
         self.transformed = bool(state.get("transform_descriptors"))
 
 
-def is_sound(key: object, place: object) -> bool:
-    if type(key) is not Key or type(place) is not Place or not (hasattr(key, "name") and hasattr(place, "file")):
+Entry = TypeVar("Entry", Box, Key, Place)
+
+
+def seen_as(kind: type[Entry], value: object) -> Entry:
+    """A trainer with a writer of its own, such as OLMo-core, has classes of its own with the same attributes."""
+    if type(value) is kind:
+        return value
+    made = kind()
+    made.__setstate__(pickles.attributes(value))
+    return made
+
+
+def is_sound(key: Key, place: Place) -> bool:
+    if not (hasattr(key, "name") and hasattr(place, "file")):
         return False
     has_names = type(key.name) is type(place.file) is str
     return has_names and type(place.start) is type(place.size) is int and min(place.start, place.size) >= 0

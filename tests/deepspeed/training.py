@@ -28,6 +28,7 @@ SETUPS = {
 def build(tied=False, frozen=False, buffers=False):
     """Sizes are odd, so that two ranks need padding. A DeepSeek router has a buffer that is saved."""
     sizes = {"hidden_size": 21, "intermediate_size": 35, "num_hidden_layers": 2, "tie_word_embeddings": tied}
+    sizes |= {"num_attention_heads": 3, "num_key_value_heads": 1}
     if buffers:
         sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
         sizes |= {"moe_intermediate_size": 7, "first_k_dense_replace": 1, "partial_rotary_factor": 1.0}
@@ -76,6 +77,9 @@ def _held(engine, before):
 
     if not engine.zero_optimization():
         return {"master": copy.deepcopy(engine.module.state_dict())}
+    if hasattr(engine.optimizer, "_hp_optimizer_states_linked"):  # it links all groups when only the first has state
+        engine.optimizer._hp_optimizer_states_linked = False
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
     named = engine.module.named_parameters(remove_duplicate=False)
     trained = {name: parameter for name, parameter in named if parameter.requires_grad}
     held = {"master": before | {name: safe_get_full_fp32_param(p).clone() for name, p in trained.items()}}
@@ -141,6 +145,7 @@ def _train_alone(run, stage, gate):
 def _train_under_the_trainer(run, gate):
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
+    os.environ |= {"LOCAL_WORLD_SIZE": os.environ["WORLD_SIZE"], "OMP_NUM_THREADS": "1"}  # as torchrun sets them
     held = {}
 
     class Watcher(TrainerCallback):

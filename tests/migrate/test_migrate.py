@@ -167,7 +167,10 @@ def test_a_family_that_computes_values_moves_only_within_its_trainer(paths, tmp_
     flags = paths(model)
     nested(model, optimizer, flags["input_dir"])
 
-    assert_refused(cli("migrate", **flags, to="megatron"), "Qwen3-Next", "computes")
+    family = tmp_path / "family.yaml"
+    family.write_text("extends: qwen3_next\nvalues: {own_delta_net: true}\n")
+
+    assert_refused(cli("migrate", **flags, to="megatron", family=family), "computes", "linear_attn.norm.weight")
     ok("migrate", **flags, to="dcp")
     adam.assert_resumes_as(tmp_path / "out", model, optimizer, MODELS["qwen3_next"].build())
 

@@ -111,8 +111,12 @@ def of(save: Save) -> Tag | None:
     return tag if tag.has_rank_files else None
 
 
-def require_one_model(save: Save) -> None:
+def is_one_of_several_models(folder: Path) -> bool:
     """accelerate saves each model under a tag of its own, and `latest` names whichever came last."""
+    return bool(FIXED_TAG.fullmatch(folder.name)) and storage.is_dir(folder.parent / "pytorch_model_1")
+
+
+def require_one_model(save: Save) -> None:
     models = list(filter(FIXED_TAG.fullmatch, save.names))
     if len(models) > 1:
         raise Refusal(save.folder, f"it holds several models, under the tags {some(models)}", "Choose one with --tag.")

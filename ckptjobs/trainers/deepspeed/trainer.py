@@ -68,6 +68,8 @@ class DeepSpeed(Trainer):
 
     def iteration_inside(self, home: Path) -> Iteration | None:
         """A tag can be any word, and so can the name of a save of Lightning's or accelerate's."""
+        if tags.is_one_of_several_models(home):  # which is no later save, though it may have taken more steps
+            return None
         tag = Tag.at(home)
         inside = list(filter(tags.FIXED_TAG.fullmatch, tag.names))
         if inside and not tag.model_files:

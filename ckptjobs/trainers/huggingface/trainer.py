@@ -23,7 +23,7 @@ class ModelFolder(Checkpoint):
         return Description(self.format, self.state.weights, family=run_settings.model_type(self.surroundings))
 
     def find_model(self, origin: Origin, selection: Selection) -> Found:
-        state = self.state
+        state = self.selected(selection)
         if selection.dequantize and folder.CONFIG in self.save.names:
             state = State(precision.dequantized(state.weights, self._model))
         if origin.folder == self.save.folder:
