@@ -93,6 +93,7 @@ def _list_as_transformer_engine(model, grouped):
             for name, param in experts.named_parameters():
                 param.own_name = name
             experts._parameters.update((p.own_name.replace(".", "_"), p) for p in by_kind if p is not None)
+            experts._save_to_state_dict = lambda *_, **__: None  # they are listed here, but saved by each expert
 
 
 class Run:

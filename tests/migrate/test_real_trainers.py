@@ -40,17 +40,15 @@ class Case:
     def tiny(self):
         """With four layers, which two stages can take in two turns."""
         tiny = MODELS[self.model]
+        if "n_positions" in tiny.sizes:  # megatron-core 0.16 cannot save a bucket that ends in a gap
+            tiny = replace(tiny, sizes=tiny.sizes | {"n_positions": 32})
         return tiny if tiny.mtp else replace(tiny, sizes=tiny.sizes | {"num_hidden_layers": 4})
 
     @property
     def dtype(self):
-        return (
-            torch.float16
-            if self.flags.get("fp16")
-            else torch.bfloat16
-            if self.flags.get("bf16", True)
-            else torch.float32
-        )
+        if self.flags.get("fp16"):
+            return torch.float16
+        return torch.bfloat16 if self.flags.get("bf16", True) else torch.float32
 
 
 TP, PP, EP = {"target_tp": 2}, {"target_pp": 2}, {"target_ep": 2}
@@ -74,7 +72,7 @@ CASES = {
     "latent attention": Case("kimi_k2", FLAT, TP | EP),
     "legacy experts": Case("mixtral", "legacy", TP | EP, BUCKETS),
     "legacy experts, not distributed": Case("mixtral", "legacy", TP | EP, PLAIN),
-    "latent attention and MTP": Case("deepseek_v3", FLAT, PP | EP, GROUPED),
+    "latent attention and MTP": Case("deepseek_v3", GATHERED, PP | EP, GROUPED),
     "gathered, with MTP": Case("glm4_moe", GATHERED, PP | EP, BUCKETS),
 }
 MOVABLE = [name for name in CASES if name != "wrongly saved"]
@@ -135,15 +133,15 @@ def train_with_fsdp(model, optimizer, data):
     return history
 
 
-def stories(home, flags):
+def stories(home, flags, under_fsdp):
     """The losses of steps 5 to 8, by where the run began and where it went on."""
     early, late, origin, losses = batches(0, 4), batches(4, 8), home / "hf", {}
     flags = flags | {"lr_decay_style": "constant"}
+    (model, optimizer), resumed = under_fsdp
     run = Run(flags).load(home / "start", with_optimizer=False)
     run.train(early)
     run.save(home / "megatron", FLAT)
     losses["megatron", "never moved"] = run.train(late)
-    model, optimizer = with_fsdp(origin)
     train_with_fsdp(model, optimizer, early)
     dcp.save(adam.state_of(model, optimizer), checkpoint_id=home / "fsdp")
     losses["fsdp", "never moved"] = train_with_fsdp(model, optimizer, late)
@@ -157,17 +155,18 @@ def stories(home, flags):
     if dist.get_rank() == 0:
         ok("migrate", input_dir=home / "megatron", output_dir=home / "to fsdp", origin_hf_dir=origin, to="dcp")
     dist.barrier()
-    model, optimizer = with_fsdp(origin)
-    losses["megatron", "fsdp"] = train_with_fsdp(model, adam.resume(model, optimizer, home / "to fsdp"), late)
+    losses["megatron", "fsdp"] = train_with_fsdp(resumed[0], adam.resume(*resumed, home / "to fsdp"), late)
     return losses
 
 
 def work(root, flags):
+    # These come first: with torch patched for Megatron, `from_pretrained` leaves the rotary frequencies unset.
+    under_fsdp = [with_fsdp(root / "stories" / "hf") for _ in range(2)]
     manager, results = megatron_run.patch(), {}
     try:
         for name in flags:
             if name == "stories":
-                results[name] = stories(root / name, flags[name])
+                results[name] = stories(root / name, flags[name], under_fsdp)
             else:
                 results[name] = saved_and_resumed(root / name, CASES[name], flags[name])
     except Exception:
@@ -192,7 +191,8 @@ def outcome(tmp_path_factory):
             ok("hf-to-megatron", input_dir=root / name / "hf", output_dir=root / name / "start", **degrees).out
         )
 
-    tiny_model(dtype=torch.float32, vocab_size=256, num_hidden_layers=2).save_pretrained(root / "stories" / "hf")
+    sizes = {"vocab_size": 256, "num_hidden_layers": 2, "pad_token_id": None}  # transformers trains no padding row
+    tiny_model(dtype=torch.float32, **sizes).save_pretrained(root / "stories" / "hf")
     flags = {"stories": started("stories", **TP)}
     for name, case in CASES.items():
         case.tiny.save(root / name / "hf")
