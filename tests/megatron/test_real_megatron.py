@@ -82,8 +82,9 @@ def test_what_megatron_saves_becomes_transformers_bits(outcome, name, kind, tmp_
     assert "disagrees" not in result.err
 
 
-_TEXT_MODELS = [name for name, tiny in MODELS.items() if is_text(tiny.kind) and tiny.kind not in BRIDGED]
-"""Those that Bridge judges too are here in slime's layout, whose arguments leave sizes to the origin."""
+_IN_SLIMES_LAYOUT = {model.kind for model in BRIDGED.values() if model.layout}
+"""slime's arguments leave sizes to the origin. The tests against Bridge have these families."""
+_TEXT_MODELS = [name for name, tiny in MODELS.items() if is_text(tiny.kind) and tiny.kind not in _IN_SLIMES_LAYOUT]
 
 
 @pytest.mark.parametrize("name", _TEXT_MODELS)

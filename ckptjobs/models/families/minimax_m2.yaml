@@ -8,6 +8,8 @@ defaults:
   rope_parameters.rope_theta: 5e6
   rope_parameters.partial_rotary_factor: rotary_dim / kv_channels if rotary_dim else 1
   num_experts_per_tok: 8
+values:
+  own_norms: in_megatron('.q_layernorm.')
 settings:
   window_size: removed
   qk_layernorm: true
@@ -16,6 +18,14 @@ modules:
   qk_norms:  # over all heads at once
     megatron: self_attention.
     hf: self_attn.
+    when: own_norms
+    rules:
+      q_layernorm.weight: {hf: q_norm.weight, shape: [heads * head], cut: rows}
+      k_layernorm.weight: {hf: k_norm.weight, shape: [groups * head], cut: rows}
+  slime_qk_norms:
+    megatron: self_attention.
+    hf: self_attn.
+    when: not own_norms
     rules:
       q_norm.weight: {shape: [heads * head]}
       k_norm.weight: {shape: [groups * head]}

@@ -144,7 +144,8 @@ class Bridged:
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | self.published))
         weights = {self._published_name(name): tensor.clone() for name, tensor in hf_weights(folder).items()}
-        save_file(weights | self._more_tensors(weights), folder / "model.safetensors", {"format": "pt"})
+        weights |= {self._published_name(name): tensor for name, tensor in self._more_tensors(weights).items()}
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
     def _published_name(self, name):
         for pattern, replacement in self.renamed.items():
@@ -192,7 +193,62 @@ _V4_MTP = {f"mtp.0.{name}.weight": (32,) for name in ("enorm", "hnorm", "norm")}
 _V4_MTP |= {"mtp.0.e_proj.weight": (32, 32), "mtp.0.h_proj.weight": (32, 32), "mtp.0.": "layers.2."}
 _V4_NAMES = {r"^model\.": "", "^embed_tokens": "embed", r"^hc_head\.hc": "hc_head", r"attn\.norm": "attn.kv_norm"}
 
+_NEXT_LAYER = {"model.layers.4.": "model.layers.3."}
+_DEEPSEEK_MTP = _NEXT_LAYER | _mtp(*(f"model.layers.4.{x}" for x in ("enorm", "hnorm", "shared_head.norm", "eh_proj")))
+_HY_MTP = _NEXT_LAYER | _mtp(*(f"model.layers.4.{x}" for x in ("enorm", "hnorm", "final_layernorm", "eh_proj")))
+_MIMO_MTP = _mtp(*(f"model.mtp.layers.0.{x}" for x in ("enorm", "hnorm", "final_layernorm", "eh_proj")))
+_MIMO_MTP |= {"model.mtp.layers.0.": "model.layers.0."}
+_LLAMA3 = _rope(rope_type="llama3", factor=32.0, low_freq_factor=1.0, high_freq_factor=4.0)
+_LLAMA3["rope_parameters"]["original_max_position_embeddings"] = 8192
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+}
+_LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+
 BRIDGED = {
+    "llama": Bridged("llama", "LlamaForCausalLM", "llama", _TEXT | _LLAMA3 | {"max_position_embeddings": 65536}, (TP,)),
+    "mistral": Bridged("mistral", "MistralForCausalLM", "mistral", _TEXT | {"sliding_window": 5}, (TP,)),
+    "qwen2": Bridged("qwen2", "Qwen2ForCausalLM", "qwen", _TEXT | _TIED, (PP,)),
+    "qwen3": Bridged("qwen3", "Qwen3ForCausalLM", "qwen", _TEXT, (TP,)),
+    "qwen3_moe": Bridged(
+        "qwen3_moe", "Qwen3MoeForCausalLM", "qwen", _TEXT | _MOE | {"num_experts": 6, "norm_topk_prob": True}, (EP,)
+    ),
+    "gpt_oss": Bridged(
+        "gpt_oss",
+        "GptOssForCausalLM",
+        "gpt_oss",
+        _TEXT | _WINDOWS | _LOCAL_EXPERTS | _rope(**_YARN, truncate=False),
+        (EP,),
+    ),
+    "glm4_moe": Bridged(
+        "glm4_moe",
+        "Glm4MoeForCausalLM",
+        "glm",
+        _TEXT | _ROUTED | _ONE_MTP | _rope(partial_rotary_factor=0.5) | {"use_qk_norm": True, "attention_bias": True},
+        (TP,),
+        more=_DEEPSEEK_MTP,
+    ),
+    "glm4_moe_lite": Bridged("glm4_moe_lite", "Glm4MoeLiteForCausalLM", "glm", _LATENT, (EP,)),
+    "deepseek_v3": Bridged(
+        "deepseek_v3",
+        "DeepseekV3ForCausalLM",
+        "deepseek",
+        _LATENT | _ONE_MTP | _rope(**_YARN, mscale=1.0, mscale_all_dim=1.0),
+        (TP,),
+        more=_DEEPSEEK_MTP,
+    ),
+    "minimax_m2": Bridged(
+        "minimax_m2",
+        "MiniMaxM2ForCausalLM",
+        "minimax_m2",
+        _TEXT | _LOCAL_EXPERTS | _rope(partial_rotary_factor=0.5) | {"rotary_dim": 6},
+        (TP,),
+        layout=("own_norms",),
+    ),
     "gemma": Bridged("gemma", "GemmaForCausalLM", "gemma", _TEXT | _TIED, release="0.6.2"),
     "gemma2": Bridged(
         "gemma2", "Gemma2ForCausalLM", "gemma", _TEXT | _TIED | _WINDOWS | {"query_pre_attn_scalar": 9}, release="0.6.2"
@@ -268,10 +324,17 @@ BRIDGED = {
         _SPARSE,
         overrules=True,
     ),
-    "hy_v3": Bridged("hy_v3", "HYV3ForCausalLM", "hy_v3", _TEXT | _MOE | {"num_experts": 6}, _SPARSE),
+    "hy_v3": Bridged(
+        "hy_v3", "HYV3ForCausalLM", "hy_v3", _TEXT | _MOE | _ONE_MTP | {"num_experts": 6}, _SPARSE, more=_HY_MTP
+    ),
     "exaone4": Bridged("exaone4", "Exaone4ForCausalLM", "exaone.exaone4", _TEXT | _WINDOWS),
     "exaone_moe": Bridged(
-        "exaone_moe", "ExaoneMoeForCausalLM", "exaone.exaone_moe", _TEXT | _WINDOWS | _MOE | {"num_experts": 6}, _SPARSE
+        "exaone_moe",
+        "ExaoneMoeForCausalLM",
+        "exaone.exaone_moe",
+        _TEXT | _WINDOWS | _MOE | _ONE_MTP | {"num_experts": 6},
+        _SPARSE,
+        more=_QWEN_MTP | {"mtp.layers.0.": "model.layers.0."},
     ),
     "exaone4_5": Bridged(
         "exaone4_5",
@@ -452,6 +515,8 @@ BRIDGED = {
             "partial_rotary_factor": 0.5,
             "scoring_func": "sigmoid",
         },
+        renamed={r"(mtp.*)post_attention_layernorm": r"\1pre_mlp_layernorm"},
+        more=_MIMO_MTP,
     ),
     "deepseek_v4": Bridged(
         "deepseek_v4",

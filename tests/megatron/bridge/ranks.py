@@ -17,6 +17,7 @@ import os
 import re
 import sys
 import traceback
+import types
 from pathlib import Path
 
 import torch
@@ -172,6 +173,9 @@ def main(path):
         kimi = sys.modules["megatron.bridge.models.kimi_vl.modeling_kimi_k25_vl"]
         kimi.get_class_from_dynamic_module = kimi_tower.class_from
         kimi._configure_kimi_vision_attention = lambda *args: None
+    if "megatron.bridge.models.minimax_m2" in sys.modules:
+        minimax = sys.modules["megatron.bridge.models.minimax_m2.minimax_m2_bridge"]
+        minimax.torch = types.SimpleNamespace(**vars(torch) | {"device": lambda *_: "cpu"})
     context = multiprocessing.get_context("fork")
     ranks = [context.Process(target=_rank, args=(rank, tasks, path.with_suffix(".meet"))) for rank in range(RANKS)]
     for rank in ranks:
