@@ -55,6 +55,16 @@ class Piece:
     """In this rank's buffer for the round."""
 
 
+class Hop(NamedTuple):
+    """One end of a message's way from a rank to the next."""
+
+    batch: int
+    """The sender's depth in the tree. Both ends must be in the same batch: NCCL connects and serves the peers of a
+    batch in an order of its own, and would hang on one that has an earlier batch to finish first."""
+    peer: int
+    sends: bool
+
+
 @dataclass
 class Message:
     """It goes from rank 0 to one of its ranks, and down a tree from there, so rank 0 sends no byte twice."""
@@ -66,11 +76,15 @@ class Message:
     def span(self) -> slice:
         return slice(self.pieces[0].offset, self.pieces[-1].offset + self.pieces[-1].size)
 
-    def neighbours(self, rank: int) -> tuple[int, Ranks]:
-        """The rank's parent and children. Parents have lower ranks, so no two ranks wait for each other."""
+    def hops(self, rank: int) -> list[Hop]:
+        """From the rank's parent, and to its children."""
         tree = (0, *self.ranks) if self.ranks[0] else self.ranks
         place = tree.index(rank)
-        return tree[place // 2], tree[2 * place : 2 * place + 2] if place else tree[1:2]
+        depth = place.bit_length()
+        if place == 0:
+            return [Hop(depth, child, sends=True) for child in tree[1:2]]
+        onward = [Hop(depth, child, sends=True) for child in tree[2 * place : 2 * place + 2]]
+        return [Hop(depth - 1, tree[place // 2], sends=False), *onward]
 
 
 @dataclass

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
 
 from ckptjobs.core.errors import Difference, Refusal
+from ckptjobs.live.schedule import Hop
 
 T = TypeVar("T")
 
@@ -77,15 +78,15 @@ class Team:
             dist.gather_object(value, values or None, dst=0)
         return values
 
-    def exchange(self, operation: Callable[..., Any], messages: Sequence[tuple[int, torch.Tensor]]) -> None:
-        """`dist.isend` or `dist.irecv` of each (peer, bytes). Both sides list their messages in one order."""
-        sent: Counter[int] = Counter()
+    def exchange(self, batch: Sequence[tuple[Hop, torch.Tensor]]) -> None:
+        """Send and receive these bytes. Both ends list their messages in one order."""
+        count: Counter[Hop] = Counter()
         operations = []
-        for peer, data in messages:
-            sent[peer] += 1
-            operations.append(dist.P2POp(operation, data, peer, tag=sent[peer]))
+        for hop, data in batch:
+            count[hop] += 1
+            operations.append(dist.P2POp(dist.isend if hop.sends else dist.irecv, data, hop.peer, tag=count[hop]))
         with talking():
-            for pending in dist.batch_isend_irecv(operations) if operations else ():
+            for pending in dist.batch_isend_irecv(operations):
                 pending.wait()
 
     def _shared(self, value: object, owner: int) -> Any:

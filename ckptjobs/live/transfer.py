@@ -9,13 +9,12 @@ from operator import sub
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from ckptjobs.core.dtypes import Array
 from ckptjobs.core.lazy import Held, Lazy
 from ckptjobs.core.progress import progress
 from ckptjobs.core.reader import Reader
-from ckptjobs.live.schedule import Box, Message, Piece, Round, Schedule, rounds
+from ckptjobs.live.schedule import Box, Hop, Message, Piece, Round, Schedule, rounds
 from ckptjobs.live.shards import Part, window
 from ckptjobs.live.team import Team
 
@@ -75,17 +74,15 @@ class _Step:
 
     def __init__(self, work: Round, data: torch.Tensor, parts: Mapping[str, Sequence[Part]], rank: int) -> None:
         self.nbytes, self._data, self._parts = work.nbytes, data, parts
-        self.incoming: list[tuple[int, torch.Tensor]] = []
-        self.outgoing: list[tuple[int, torch.Tensor]] = []
+        self.batches: dict[int, list[tuple[Hop, torch.Tensor]]] = {}
         self._to_copy: list[Piece] = []
         for message in work.messages:
             payload = self._in_place(message) if rank else None
             if payload is None:
                 payload = data[message.span]
                 self._to_copy += message.pieces if rank or message.ranks[0] == 0 else ()
-            parent, children = message.neighbours(rank)
-            self.incoming += [(parent, payload)] if rank else []
-            self.outgoing += [(child, payload) for child in children]
+            for hop in message.hops(rank):
+                self.batches.setdefault(hop.batch, []).append((hop, payload))
 
     def _home(self, piece: Piece) -> torch.Tensor:
         corner, local = self._parts[piece.entry.name][piece.part]
@@ -132,5 +129,5 @@ def transfer(
             return coming and _Step(*coming, parts, team.rank)
 
         while step := team.each(next_step):
-            team.exchange(dist.irecv, step.incoming)
-            team.exchange(dist.isend, step.outgoing)
+            for number in sorted(step.batches):
+                team.exchange(step.batches[number])
