@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.core.plan import Plan
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.formats import pickles
@@ -68,12 +68,24 @@ def _imported(model: Export, layout: Layout) -> tuple[huggingface.Imported, Targ
     return imported, Target(layout.format or "torch_dist", degrees, spelling, family=imported.model.family)
 
 
+def _model_flags(imported: huggingface.Imported) -> Mapping[str, Any]:
+    """There are none for a model that only Bridge builds: the parser would reject them, or build another model."""
+    if any("Megatron-Bridge" in what for what in imported.model.beyond_flags()):
+        return {}
+    if imported.args.get("multi_latent_attention") and not imported.args.get("q_lora_rank"):
+        log.warning(
+            "from 0.19 on, Megatron's command line puts a norm into linear_q_proj that this model lacks, "
+            "and then cannot load it. Train it with Megatron-Bridge or an earlier Megatron"
+        )
+    return imported.args
+
+
 def plan(model: Export, layout: Layout) -> Plan:
     """A `release` checkpoint, which training starts from."""
     origin = model.origin
     imported, target = _imported(model, layout)
     written = writer.write(imported.tensors, huggingface.ALWAYS_SAVED | imported.args, target, Path(origin.name))
-    advice = layout.advice("Train it with these flags:", imported.args | written.layout)
+    advice = layout.advice("Train it with these flags:", {**_model_flags(imported), **written.layout})
     details = model.details | huggingface.computed(imported.model, model.state.weights, to_megatron=True)
     return Plan(model.source, written.units, writer.FILES, [origin.folder], details, advice)
 
@@ -91,7 +103,7 @@ def plan_with_optimizer(model: Export, layout: Layout, samples: int | None) -> P
     args = {**huggingface.ALWAYS_SAVED, **imported.args, **training.args, "params_dtype": dtype}
     written = writer.write(imported.tensors, args, target, Path(origin.name))
     made = Plan(model.source, written.units, writer.FILES, [origin.folder], model.details)
-    return layout.resuming(made, training, "Resume with these flags:", imported.args | written.layout)
+    return layout.resuming(made, training, "Resume with these flags:", {**_model_flags(imported), **written.layout})
 
 
 def _require_whole(tensors: Tensors, args: Mapping[str, Any], folder: Path) -> None:

@@ -63,18 +63,29 @@ def write(tensors: Mapping[str, Lazy], args: Mapping[str, Any], target: Target, 
         layout["transformer_impl"] = "transformer_engine" if target.spelling.transformer_engine else "local"
         layout["moe_grouped_gemm"] = target.spelling.grouped and any(names.is_routed(name) for name in padded)
 
+    keys = None if target.format == "legacy" else _keys(padded, args, target, cuts, where)
+    if keys and names.DECODER not in keys.stacked and _is_all_experts(padded, args):
+        layout["moe_layer_freq"] = [1] * args["num_layers"]  # only a list has Megatron look for numbered keys
+
     common = {"checkpoint_version": 3.0, "iteration": max(order(target.iteration), 0), **target.common}
     if args.keys() >= {"num_layers", "hidden_size", "num_attention_heads"}:
         saved = {**args, **_PIPELINE_ARGS, **layout, "no_save_optim": not target.slots, "no_save_rng": True}
         saved |= {"transformer_pipeline_model_parallel_size": degrees.pp, "use_dist_ckpt": target.format != "legacy"}
         common["args"] = pickles.instance("argparse", "Namespace", saved)
     folder = megatron_folder(target.iteration) + "/"
-    if target.format == "legacy":
+    if keys is None:
         units = legacy_writer.units(padded, common, target, cuts, stages, folder)
     else:
         slots = {kind: _padded(slot, multiple, where) for kind, slot in target.slots.items()}
-        units = alone(dist_writer.files(padded, slots, common, _keys(padded, args, target, cuts, where), folder))
+        units = alone(dist_writer.files(padded, slots, common, keys, folder))
     return Written([*units, (File(TRACKER, [str(target.iteration).encode()]),)], layout)
+
+
+def _is_all_experts(tensors: Mapping[str, Lazy], args: Mapping[str, Any]) -> bool:
+    """A hybrid model has numbered keys in any case. Some count attention and experts as two layers."""
+    has_pattern = args.get("hybrid_override_pattern") or args.get("hybrid_layer_pattern")
+    is_hybrid = has_pattern or names.layer_count(tensors) != args.get("num_layers")
+    return bool(args.get("num_experts")) and args.get("moe_layer_freq") == 1 and not is_hybrid
 
 
 def _keys(
