@@ -12,6 +12,8 @@ from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import Refusal
 
 _MOST_HOPS = 40  # Linux's own limit on links in one path
+_UNFIT = ',:"\\\n'
+_UNFIT_FOR_PYXIS = "$` \t"  # it puts mounts in a shell's double quotes, and before 0.24 splits them at blanks
 _PASSED = ("SLURM_PROCID", "SLURM_LOCALID", "CUDA_VISIBLE_DEVICES", "HF_*", "NCCL_*", "GLOO_*")
 
 
@@ -115,8 +117,9 @@ def command(container: Container, mounted: Sequence[Mount], gpus: str | None) ->
 
     `gpus` is None for none, `all`, or their numbers on this node.
     """
+    unfit = _UNFIT + (_UNFIT_FOR_PYXIS if container.runtime == "pyxis" else "")
     for path in (str(path) for mount in mounted for path in (mount.source, mount.target)):
-        if wrong := next((sign for sign in ',:"\\\n' if sign in path), None):
+        if wrong := next((sign for sign in unfit if sign in path), None):
             fix = "Rename the folder, or run without `container`."
             raise Refusal(path, f"{container.runtime} cannot mount a path with {wrong!r} in it", fix)
     if container.runtime == "apptainer":
@@ -134,6 +137,9 @@ def command(container: Container, mounted: Sequence[Mount], gpus: str | None) ->
         flags += ["--device=nvidia.com/gpu=all"] if gpus else []
     else:  # Docker's daemon is root, and stands outside the job's limits
         flags += [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
-        flags += ["--gpus=all" if gpus == "all" else f'--gpus="device={gpus}"'] if gpus else []
+        if gpus:
+            flags.append("--gpus=all" if gpus == "all" else f'--gpus="device={gpus}"')
+        else:  # where NVIDIA's runtime is the default, the image's own value would give it other jobs' GPUs
+            flags.append("--env=NVIDIA_VISIBLE_DEVICES=void")
         names.remove("CUDA_VISIBLE_DEVICES")
     return [container.runtime, "run", *flags, *(f"--env={name}" for name in names), *container.args, container.image]

@@ -24,9 +24,11 @@ def how_it_ended(status: int) -> str:
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
-def _hub_home() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return storage.real(Path(os.environ.get("HF_HOME") or f"{cache}/huggingface").expanduser())
+def _hub_folders() -> dict[str, Path]:
+    """Where the Hub's client keeps its token and its cache, by the variables that say so."""
+    from huggingface_hub import constants
+
+    return {name: storage.real(Path(getattr(constants, name))) for name in ("HF_HOME", "HF_HUB_CACHE")}
 
 
 def _linked_files(folder: Path) -> list[Path]:
@@ -47,6 +49,9 @@ class Launch:
     def run(self) -> tuple[Ending, str]:
         """Run the worker, or a worker for each rank, and give the worst ending."""
         box = self.item.run.container
+        if box and box.runtime == "docker" and self.on_slurm and self._gpus() and self.item.run.slurm.nodes > 1:
+            cause = "Docker must be told each node's GPUs, and Slurm names only those of the first"
+            raise Refusal(box.runtime, cause, "Use one node, or another runtime.")
         if box and box.runtime != "pyxis" and not shutil.which(box.runtime):
             fix = "Add it to the PATH from which you submit, in the crontab too, and pass --retry."
             raise Refusal(box.runtime, f"this container runtime is not on PATH on {socket.gethostname()}", fix)
@@ -104,7 +109,7 @@ class Launch:
 
     def _environment(self) -> dict[str, str]:
         run = self.item.run
-        values: dict[str, object] = {"HF_HOME": _hub_home()} if run.container and self.item.variant.uses_hub else {}
+        values: dict[str, object] = {**_hub_folders()} if run.container and self.item.variant.uses_hub else {}
         if self._ranks > 1:
             with socket.socket() as probe:  # we are on the job's first node, as rank 0 will be
                 probe.bind(("", 0))
@@ -123,7 +128,7 @@ class Launch:
         if not box:
             return [*words, *interpreter.PYTHON]
         read = [self._home, *map(storage.real, item.variant.folders.values())]
-        written = [storage.real(item.output).parent, *([_hub_home()] if item.variant.uses_hub else [])]
+        written = [storage.real(item.output).parent, *(_hub_folders().values() if item.variant.uses_hub else ())]
         for folder in written:
             storage.make_folder(folder)
         run_files = [storage.real(root), *_linked_files(storage.real(root))] if root else []

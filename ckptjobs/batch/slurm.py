@@ -17,7 +17,9 @@ from ckptjobs.core.errors import Refusal
 
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"TIMEOUT", "REVOKED"}
-_FILTERS = ("SQUEUE_", "SACCT_", "SCANCEL_")  # a user's defaults would hide jobs from us
+_WAITING = {"PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "EXPEDITING", "SPECIAL_EXIT", "RESV_DEL_HOLD"}
+_FILTERS = ("SQUEUE_", "SACCT_", "SCANCEL_", "SLURM_CLUSTERS")  # a user's defaults would hide jobs from us
+_WHOLE_RANGES = {"SLURM_BITSTR_LEN": "0"}
 
 
 class SlurmError(OSError):
@@ -36,7 +38,7 @@ class Job:
 
     @property
     def waiting(self) -> bool:
-        return self.state == "PENDING" or "REQUEUE" in self.state
+        return self.state in _WAITING
 
 
 def require_slurm() -> None:
@@ -47,6 +49,7 @@ def require_slurm() -> None:
 
 def _call(*words: str) -> str:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
+    environment |= _WHOLE_RANGES
     try:
         done = subprocess.run(words, env=environment, capture_output=True, text=True, errors="replace", timeout=120)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -62,9 +65,22 @@ def job_name(manifest: Manifest) -> str:
     return f"ckptjobs-{stem}-{digest(str(manifest.path))[:8]}"
 
 
+def _tasks(job: str) -> list[str]:
+    """`sacct` has one row, such as `12_[0-3,7%2]`, for the tasks of an array that ended before they began."""
+    array, bracket, ranges = job.partition("_[")
+    if not bracket:
+        return [job]
+    tasks = []
+    for first, last, step in re.findall(r"([0-9]+)(?:-([0-9]+)(?::([0-9]+))?)?", ranges.partition("%")[0]):
+        tasks += [f"{array}_{task}" for task in range(int(first), int(last or first) + 1, int(step or 1))]
+    return tasks
+
+
 def _jobs(listing: str) -> dict[str, Job]:
     rows = (line.split("|", 2) for line in listing.splitlines() if line.count("|") >= 2)
-    return {job: Job(state.partition(" ")[0], detail.strip("()")) for job, state, detail in rows}
+    return {
+        task: Job(state.partition(" ")[0], detail.strip("()")) for job, state, detail in rows for task in _tasks(job)
+    }
 
 
 def _queue(selector: str) -> dict[str, Job]:
@@ -89,6 +105,12 @@ def history(manifest: Manifest, jobs: Collection[str]) -> dict[str, Job]:
 def arrays_of(jobs: Iterable[str]) -> list[str]:
     """The ids that `sbatch` gave: an array's for each of its tasks, and a plain job's own."""
     return sorted({job.partition("_")[0] for job in jobs}, key=lambda job: (len(job), job))
+
+
+def users_defaults() -> dict[str, str]:
+    """Options that sites have users set in their profiles. Left there, they would overrule a manifest's."""
+    values = {option: os.environ.get(f"SBATCH_{option.upper()}") for option in ("account", "partition", "qos")}
+    return {option: value for option, value in values.items() if value}
 
 
 def largest_array() -> int:

@@ -88,7 +88,8 @@ def _groups_in_order(ledger: Ledger, rows: Sequence[Row], largest: int) -> list[
 
 def _parameters(manifest: Manifest, settings: Slurm, after: Sequence[str]) -> dict[str, Any]:
     """submitit's parameters for a job that starts when the jobs in `after` have ended, well or not."""
-    extra: dict[str, object] = {"requeue": True, "chdir": manifest.path.parent}
+    usual = slurm.users_defaults()
+    extra: dict[str, object] = {"requeue": True, "chdir": manifest.path.parent, "qos": usual.get("qos")}
     for key, value in settings.extra.items():
         extra[key] = {"true": True, "false": None}.get(value.lower(), value) if value else None
     extra |= {"hold": True, "signal": f"B:USR2@{min(90, max(settings.seconds, 60) // 4)}"}
@@ -96,8 +97,8 @@ def _parameters(manifest: Manifest, settings: Slurm, after: Sequence[str]) -> di
         del extra["requeue"]
     return {
         "job_name": slurm.job_name(manifest),
-        "partition": settings.partition,
-        "account": settings.account,
+        "partition": settings.partition or usual.get("partition"),
+        "account": settings.account or usual.get("account"),
         "time": math.ceil(settings.seconds / 60),
         "mem": settings.mem,
         "nodes": settings.nodes,

@@ -3,9 +3,11 @@
 import os
 from importlib.metadata import requires
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from ckptjobs import Refusal
 from ckptjobs.batch import container
 from ckptjobs.batch.settings import Container
 from tests.batch.project import REPOSITORY
@@ -30,6 +32,17 @@ def test_docker_runs_as_the_user_with_the_jobs_gpus_alone(tmp_path):
     wanted = {f"--user={os.getuid()}:{os.getgid()}", '--gpus="device=2,3"', f"--volume={tmp_path}:{tmp_path}:rw"}
     assert wanted <= set(line)
     assert "--env=CUDA_VISIBLE_DEVICES" not in line
+    without = container.command(Container(runtime="docker", image="app"), mounts, gpus=None)
+    assert set(without) - set(line) == {"--env=NVIDIA_VISIBLE_DEVICES=void"}
+
+
+@pytest.mark.parametrize("name", ["$(date)", "`date`", "$HOME", "two words"])
+def test_pyxis_gets_no_path_that_its_shell_script_would_read(tmp_path, name):
+    (tmp_path / name).mkdir()
+    mounts = container.mounts([tmp_path / name], [], [])
+    with pytest.raises(Refusal, match="pyxis cannot mount a path with"):
+        container.command(Container(runtime="pyxis", image="/app.sqsh"), mounts, gpus=None)
+    assert f"--bind={mounts[0]}" in container.command(Container(runtime="apptainer", image="/app.sif"), mounts, None)
 
 
 def test_pyxis_gets_its_mounts_in_one_flag_of_srun(tmp_path):

@@ -62,3 +62,13 @@ def test_broadcast_load_runs_on_both_nodes(project, runtime, tasks_per_node):
     loaded = {name: torch.zeros_like(tensor) for name, tensor in project.saved["dense", 100].items()}
     dcp.load(loaded, checkpoint_id=index.parent, no_dist=True)
     assert_same_tensors(loaded, project.saved["dense", 100])
+
+
+def test_docker_is_refused_gpus_on_several_nodes(project):
+    project.save(100)
+    ranks = {"nodes": 2, "partition": "gpu", "gpus": 1}
+    project.write({"container": {"runtime": "docker", "image": "app"}}, job="broadcast-load", slurm=ranks)
+
+    project("submit", wait=True)
+
+    assert project.item(100)["state"] == "refused" and "each node's GPUs" in project.item(100)["reason"]

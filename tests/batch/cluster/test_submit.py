@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from ckptjobs.batch.manifest import load
+from ckptjobs.batch.slurm import history
 from tests.batch.cluster.conftest import drain, queue, slurm
 from tests.batch.project import RECORD_AFTER, REPOSITORY, Project, until
 from tests.helpers import assert_refused, words
@@ -237,3 +239,30 @@ def test_names_and_paths_stay_text_or_are_refused_by_name(tmp_path):
     project.save(100)
     project.write(top={"state_dir": "50%x"})
     assert_refused(project("submit"), "50%x", "'%'", "state_dir")
+
+
+def test_a_profiles_partition_is_the_default_and_its_choice_of_cluster_hides_no_job(project, monkeypatch):
+    monkeypatch.setenv("SBATCH_PARTITION", "gpu")
+    project.save(100)
+    project.write(slurm=HELD)
+    with monkeypatch.context() as profile:
+        profile.setenv("SLURM_CLUSTERS", "another")
+        project.ok("submit")
+        assert project.item(100)["reason"] == "Slurm: JobHeldUser"
+    project.save(200)
+    project.write(slurm=HELD | {"partition": "cpu"})
+    project.ok("submit")
+    assert sorted(queue("%P")) == ["cpu", "gpu"]
+
+
+def test_accounting_tells_of_each_task_of_an_array_that_was_cancelled_before_it_began(project):
+    project.save(100, 200, 300)
+    project.write(slurm=HELD | {"max_parallel": 2})
+    project.ok("submit")
+    tasks = queue()
+    slurm("scancel", *set(queue("%F")))
+
+    def accounted():
+        return {job: view.state for job, view in history(load(project.manifest), tasks).items()}
+
+    until(lambda: accounted() == dict.fromkeys(tasks, "CANCELLED"), 30)
