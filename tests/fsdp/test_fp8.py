@@ -53,6 +53,21 @@ def test_over_an_fp8_origin_the_output_is_bfloat16_and_says_so(tmp_path, fp8):
     assert "quantization_config" not in config_of(tmp_path / "out")
 
 
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config", None])
+def test_plain_weights_get_nothing_that_would_have_vllm_read_them_as_quantised(tmp_path, key):
+    model, want = saved_pair(tmp_path)
+    origin = hf_weights(tmp_path / "origin") | {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}
+    save_file(origin, tmp_path / "origin" / "model.safetensors")
+    edit_config(tmp_path / "origin", **({key: {"quant_method": "modelopt"}} if key else {}))
+    (tmp_path / "origin" / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+
+    assert_same_tensors(converted(tmp_path, model.state_dict()), want)
+    assert key not in config_of(tmp_path / "out") and not (tmp_path / "out" / "hf_quant_config.json").exists()
+
+    ok("convert", tmp_path / "origin", tmp_path / "copy")
+    assert (tmp_path / "copy" / "hf_quant_config.json").exists()
+
+
 def test_quantizing_like_the_origin_gives_the_bits_of_transformers(tmp_path, fp8):
     assert_same_tensors(converted(tmp_path, fill_from_origin=fp8.frozen, quantize_like_origin=True), fp8.quantized)
     assert config_of(tmp_path / "out") == config_of(tmp_path / "origin")

@@ -59,8 +59,9 @@ def set_vocab_size(config: dict[str, Any], size: int) -> None:
 
 def remove_quantization(config: dict[str, Any]) -> None:
     for section in list(sections(config)):
-        if section.get("quantization_config"):
-            del section["quantization_config"]
+        for key in ("quantization_config", "compression_config"):  # vLLM reads either
+            if section.get(key):
+                del section[key]
 
 
 def is_mtp(name: str, config: dict[str, Any]) -> bool:

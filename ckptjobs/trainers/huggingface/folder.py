@@ -22,6 +22,7 @@ WEIGHTS = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "pytorch_model.bin"
+QUANTIZER_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _INDEX = ".index.json"
 
 WEIGHT_SUFFIXES = (
@@ -79,9 +80,11 @@ class Model:
             log.warning("%s: %s; going by %s alone", refusal.where, refusal.cause, CONFIG)
             return {}
 
-    @property
+    @cached_property
     def quantized(self) -> bool:
-        return bool(self.config.get("quantization_config"))
+        """vLLM also takes an older key for saying so, and an older ModelOpt's file."""
+        stated = self.config.get("quantization_config") or self.config.get("compression_config")
+        return bool(stated) or storage.is_file(self.folder / QUANTIZER_FILES[0])
 
     def require_tensors(self, why: str) -> dict[str, Lazy]:
         if not self.tensors:

@@ -7,10 +7,26 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from ckptjobs.core import dtypes
-from ckptjobs.core.errors import Refusal, log
+from ckptjobs.core import dtypes, storage
+from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.core.lazy import Lazy, zeros
 from ckptjobs.trainers.huggingface import folder as hf
+
+
+def _fail_if_passing(name: str, error: Exception) -> None:
+    """A busy Hub says nothing of the model, and a later try may work."""
+    for link in (error, error.__cause__):
+        status = getattr(getattr(link, "response", None), "status_code", 0)
+        if status == 429 or status >= 500:
+            raise ConnectionError(f"{name}: the Hub is busy or down (HTTP {status})") from None
+
+
+def _answers(name: str) -> bool:
+    try:
+        hub.HfApi().repo_info(name)
+    except Exception:
+        return False
+    return True
 
 
 @contextmanager
@@ -18,6 +34,7 @@ def _asking(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client's errors share no base class with those of its HTTP library
+        _fail_if_passing(name, error)
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
         fix = "Check the path or the id. A gated model needs HF_TOKEN; a node without network needs a local folder."
         raise Refusal(name, f"this is no folder, and the Hub did not give it ({reason})", fix) from None
@@ -28,6 +45,9 @@ class HubModel(hf.Model):
         weights = [f"*.{suffix}" for suffix in hf.WEIGHT_SUFFIXES]
         with _asking(name):
             super().__init__(Path(hub.snapshot_download(name, ignore_patterns=weights)), name)
+        if not _answers(name):  # the client then gives what its cache has, be that config.json alone
+            cached = some(sorted(storage.names(self.folder)), 20)
+            log.warning("%s: the Hub was not reached, so the origin is what the cache holds of it: %s", name, cached)
 
     @property
     def _revision(self) -> str:
@@ -42,8 +62,9 @@ class HubModel(hf.Model):
         if cached := self._cached_weights():
             return cached
         try:
-            files = hub.get_safetensors_metadata(self.name, revision=self._revision).files_metadata.values()
+            files = hub.HfApi().get_safetensors_metadata(self.name, revision=self._revision).files_metadata.values()
         except Exception as error:
+            _fail_if_passing(self.name, error)
             log.debug("%s: no safetensors headers: %s", self.name, error)
             return {}
         found = {name: info for file in files for name, info in file.tensors.items()}
