@@ -105,7 +105,7 @@ def save_dcp(state, folder, **writer):
     """torch's own writer, in this process."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, **writer), no_dist=True)
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, **writer))
     return folder
 
 

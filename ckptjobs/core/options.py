@@ -86,7 +86,9 @@ _EVERYDAY = (
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True, protected_namespaces=()
+    )
 
     example: ClassVar[str] = ""
     """The words after the command's name, with which its help ends."""

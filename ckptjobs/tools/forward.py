@@ -26,7 +26,8 @@ def forward_faults(folder: hf.Model, trust_remote_code: bool) -> list[str]:
         kind = architecture.model_class(folder, trust_remote_code)
     try:
         with architecture.refusing(folder.name, "transformers cannot load and run it", ""), torch.no_grad():
-            model, report = kind.from_pretrained(folder.folder, dtype="auto", output_loading_info=True)
+            as_saved = {"torch_dtype" if architecture.IS_VERSION_4 else "dtype": "auto"}
+            model, report = kind.from_pretrained(folder.folder, output_loading_info=True, **as_saved)
             if spare := report["unexpected_keys"]:
                 log.info("%s: transformers does not use %s", folder.name, some(sorted(spare)))
             if absent := report["missing_keys"]:

@@ -72,7 +72,8 @@ def test_under_torchrun_it_uses_the_launchers_ranks(tmp_path):
 def as_one_of_the_ranks(flags, out):
     if dist.get_rank():
         flags = flags | {"input_dir": out / "not mounted here"}
-    assert ".metadata" in ckptjobs.convert("broadcast-load", **flags, output_dir=out, dry_run=True)["files"]
+    foreseen = ckptjobs.convert("broadcast-load", **flags, output_dir=out, dry_run=True)
+    assert foreseen is None if dist.get_rank() else ".metadata" in foreseen["files"]
     assert not out.exists()
     seen, options = [], jobs.options_of("broadcast-load").of(flags | {"output_dir": out})
     receipt = jobs.run("broadcast-load", options, Context(batch={"run": "a"}, before_publishing=seen.append))

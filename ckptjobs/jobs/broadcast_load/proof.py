@@ -26,6 +26,15 @@ from ckptjobs.trainers.huggingface.architecture import meta_model
 from ckptjobs.trainers.huggingface.origin import open_model
 
 
+def _make_scalars_buffers(model: torch.nn.Module) -> None:
+    """FSDP2 cannot shard them, and torch 2.6 cannot be told to ignore a parameter."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.ndim:
+                delattr(module, name)
+                module.register_buffer(name, parameter.data)
+
+
 def _empty_shards(
     origin: str, trust_remote_code: bool, orders: Orders, team: Team, mesh: Any
 ) -> dict[str, torch.Tensor]:
@@ -34,9 +43,8 @@ def _empty_shards(
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in orders.tensors:
             tensor.data = tensor.data.to(getattr(torch, orders.tensors[name][1]))
-    scalars = {parameter for parameter in model.parameters() if not parameter.ndim}  # FSDP2 cannot shard these
-    settings: dict[str, Any] = {"ignored_params": scalars} if scalars else {}
-    fully_shard(model, mesh=mesh, **settings)
+    _make_scalars_buffers(model)
+    fully_shard(model, mesh=mesh)
     try:
         model.to_empty(device=team.device)
     except RuntimeError as error:

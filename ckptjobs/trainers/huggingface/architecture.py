@@ -1,20 +1,17 @@
 """What only transformers knows of a model: its tensors, and how their names in memory and on disk differ.
 
-All of our calls into its private parts are here. Importing this takes seconds, so callers put that off.
+Importing this takes seconds, so callers put that off.
 """
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
@@ -23,7 +20,14 @@ from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy, Shape
 from ckptjobs.trainers.huggingface import folder as hf
-from ckptjobs.trainers.huggingface.tracing import Traced
+
+IS_VERSION_4 = transformers.__version__.startswith("4.")
+if IS_VERSION_4:
+    from ckptjobs.trainers.huggingface.rules_4 import Rules
+else:
+    from ckptjobs.trainers.huggingface.rules_5 import Rules  # type: ignore[assignment]
+
+_STACKED = re.compile(r"\.experts\.(gate_up_proj|up_proj|down_proj)$")
 
 
 @contextmanager
@@ -90,65 +94,41 @@ class Architecture:
         unsaved = set(self._model._keys_to_ignore_on_save or ())
         self.in_memory: dict[str, Shape] = {n: tuple(t.shape) for n, t in self._state.items() if n not in unsaved}
         self.unsaved = self._state.keys() - self.in_memory.keys()
-        self._rules = get_model_conversion_mapping(self._model)
-        self._renamings = [rule for rule in self._rules if isinstance(rule, loading.WeightRenaming)]
-        self._converters = [rule for rule in self._rules if isinstance(rule, loading.WeightConverter)]
-
-    def _loaded_as(self, name: str) -> tuple[str, Any]:
-        """The tensor in memory that a name on disk goes into, and the pattern of the converter that takes it there."""
-        found = loading.rename_source_key(
-            name, self._renamings, self._converters, self._model.base_model_prefix, self._state
-        )
-        return (name, None) if found[0] not in self._state and name in self._state else found
+        self._rules = Rules(self._model, self._state)
 
     @cached_property
     def _origin_names(self) -> dict[str, str]:
         """Name in memory -> the origin's, for tensors that loading only renames. An old origin has old names."""
-        pairs = ((name, *self._loaded_as(name)) for name in self._origin.headers)
+        pairs = ((name, *self._rules.loaded_as(name)) for name in self._origin.headers)
         return {ours: name for name, ours, converter in pairs if converter is None}
+
+    def _require_version_5_for_stacks(self, names: Iterable[str]) -> None:
+        stacked = [name for name in names if _STACKED.search(name) and self.memory_name(name) not in self._state]
+        if IS_VERSION_4 and stacked:
+            cause = f"transformers {transformers.__version__} cannot take these stacked experts apart: {some(stacked)}"
+            fix = "This conversion needs transformers 5. Run it in an environment of its own that has that."
+            raise Refusal(self._origin.name, cause, fix)
 
     def to_disk(self, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
         """Tensors with names in memory as they are on disk. Others pass unchanged."""
+        self._require_version_5_for_stacks(tensors)
         ours = {n: t for n, t in tensors.items() if n in self.in_memory and t.shape == self.in_memory[n]}
         result = {name: tensor for name, tensor in tensors.items() if name not in ours and name not in self.unsaved}
         named = self._origin_names
         with refusing(self._origin.name, "transformers cannot lay this model out for saving", "Check the origin."):
-            rest: dict[str, Any] = {name: Traced(tensor) for name, tensor in ours.items() if name not in named}
-            saved: dict[str, Any] = loading.revert_weight_conversion(self._model, rest)
-            converted = {name: self._as_the_origin_lies(name, traced.source) for name, traced in saved.items()}
+            rest = {name: tensor for name, tensor in ours.items() if name not in named}
+            converted = self._rules.saved(rest, self._origin.headers)
         converted |= {named[name]: tensor for name, tensor in ours.items() if name in named}
         if twice := sorted(converted.keys() & result.keys()):
             cause = f"the checkpoint holds {some(twice)} under both of transformers' names"
             raise Refusal(self._origin.name, cause, "Leave one of them out with --drop.")
         return result | converted
 
-    def _as_the_origin_lies(self, name: str, tensor: Lazy) -> Lazy:
-        """Some stacked experts load either way round, and `save_pretrained` does not turn them back."""
-        stored = self._origin.headers.get(name)
-        pattern = self._loaded_as(name)[1] if stored is not None and stored.shape != tensor.shape else None
-        if pattern:
-            steps = next(rule.operations for rule in self._converters if pattern in rule.source_patterns)
-            if all(getattr(step, "check_dims", False) for step in steps):
-                return Traced(tensor).transpose(steps[0].dim0, steps[0].dim1).source  # type: ignore[attr-defined,no-any-return]
-        return tensor
-
     def to_memory(self, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
         """Tensors with names on disk as the model holds them. Others pass unchanged."""
-        result: dict[str, Lazy] = {}
-        groups: dict[str, Any] = {}
-        by_pattern = {pattern: rule for rule in self._converters for pattern in rule.source_patterns}
+        self._require_version_5_for_stacks(tensors)
         with refusing(self._origin.name, "transformers cannot lay this model out for loading", "Check the folder."):
-            for name in sorted(tensors, key=loading.dot_natural_key):
-                ours, pattern = self._loaded_as(name)
-                if pattern is None or ours not in self._state:
-                    result[ours if ours in self._state else name] = tensors[name]
-                    continue
-                group = groups.get(ours) or groups.setdefault(ours, deepcopy(by_pattern[pattern]))
-                group.add_tensor(ours, name, pattern, Traced(tensors[name]))
-            for first, group in groups.items():
-                for name, value in group.convert(first, model=self._model, config=self._model.config).items():
-                    result[name] = (value[0] if isinstance(value, list) else value).source
-        return result
+            return self._rules.loaded(tensors)
 
     @cached_property
     def on_disk(self) -> dict[str, Shape]:
@@ -165,18 +145,18 @@ class Architecture:
         return list(self.to_disk({name: lazy.zeros(dtypes.FLOAT32, self.in_memory.get(name, ()))}))
 
     def memory_name(self, name: str) -> str:
-        return self._loaded_as(name)[0]
+        return self._rules.loaded_as(name)[0]
 
     def kept_in_float32(self, dtype: DType) -> set[str]:
         """On disk: what `from_pretrained` leaves in float32 when it is asked for this dtype."""
-        patterns = [glob.replace("*", ".*") for glob in self._model._get_dtype_plan(getattr(torch, dtype.name))]
+        patterns = self._rules.float32_patterns(dtype)
         kept = [name for name in self.in_memory if any(re.search(pattern, name) for pattern in patterns)]
         return set(self.to_disk({name: lazy.zeros(dtypes.FLOAT32, self.in_memory[name]) for name in kept}))
 
     @property
     def tied(self) -> dict[str, str]:
         """In memory: each tied copy -> the name that is kept."""
-        return dict(self._model.all_tied_weights_keys or {})
+        return self._rules.tied()
 
     @property
     def parameters(self) -> set[str]:

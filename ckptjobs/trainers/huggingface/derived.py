@@ -12,6 +12,7 @@ from ckptjobs.core.sources import read_json
 from ckptjobs.core.stored import whole_file
 from ckptjobs.trainers.huggingface import run_settings
 from ckptjobs.trainers.huggingface.folder import CONFIG, Model
+from ckptjobs.trainers.huggingface.spellings import in_version_4
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token")
 
@@ -66,7 +67,8 @@ class DerivedModel(Model):
         self.name = f"the config that was worked out for {save}"
         self._tokenizer = tokenizer
         ids = tokenizer.special_ids() if tokenizer else {f"{name}_id": None for name in _SPECIAL_TOKENS}
-        self.config = {**config, **{name: config.get(name, token) for name, token in ids.items()}}
+        ids = {name: config.get(name, token) for name, token in ids.items()}
+        self.config = {**config, **in_version_4(config), **ids}
         self.headers = headers
         self.tensors = {}
 

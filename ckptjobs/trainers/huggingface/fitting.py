@@ -70,7 +70,9 @@ def _expected(tensors: Tensors, origin: Origin, excused: Patterns) -> Expected:
         return origin.by_transformers()
     if not (stored.shapes and stored.admits(tensors) and all(map(excused.match, _lacking(tensors, stored)))):
         return origin.by_transformers()
-    if origin.may_hide_a_tie:
+    if origin.may_hide_a_tie and origin.architecture is None:
+        origin.warn_unchecked("whether it ties any weights")
+    elif origin.may_hide_a_tie:
         ties = origin.tied_by_transformers().items()
         tied = {copy: kept for copy, kept in ties if copy in stored.shapes and kept in stored.shapes}
         return replace(stored, tied=stored.tied | tied)
@@ -78,13 +80,13 @@ def _expected(tensors: Tensors, origin: Origin, excused: Patterns) -> Expected:
 
 
 def require_places(tensors: Tensors, shapes: Mapping[str, Shape], origin: Origin, where: Path) -> None:
-    undecided = origin.undecided
-    doubt = f" transformers could not help: {undecided.cause}. {undecided.fix}" if undecided else ""
     if wrong := sorted((name for name, t in tensors.items() if shapes.get(name, t.shape) != t.shape), key=natural):
         both = some(f"{name} ({list(tensors[name].shape)}, not {list(shapes[name])})" for name in wrong)
-        raise Refusal(where, f"these tensors have other shapes than in {origin.name}: {both}", RIGHT_ORIGIN + doubt)
+        raise Refusal(
+            where, f"these tensors have other shapes than in {origin.name}: {both}", RIGHT_ORIGIN + origin.doubt
+        )
     if spare := sorted(tensors.keys() - shapes.keys(), key=natural):
-        fix = f"{RIGHT_ORIGIN} To leave them out, add {as_flags('--drop', spare, shapes)}{doubt}"
+        fix = f"{RIGHT_ORIGIN} To leave them out, add {as_flags('--drop', spare, shapes)}{origin.doubt}"
         raise Refusal(where, f"{origin.name} has no place for these tensors: {some(spare)}", fix)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.trainers.huggingface.architecture import refusing
 from ckptjobs.trainers.huggingface.folder import Model
 
@@ -19,13 +19,14 @@ _PROBE = " Checkpoints aren't  PORTABLE:\t1234567.89 é e\u0301 ﬁ 检查点 �
 def with_defaults(models: Sequence[Model], trust_remote_code: bool) -> list[dict[str, Any]]:
     """Each config with all that its class assumes. If transformers does not know the class, as they are written."""
     try:
-        with refusing(models[0].name, "", ""):
+        with refusing(models[0].name, "transformers cannot read them", ""):
             loaded = [
                 transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=trust_remote_code)
                 for model in models
             ]
             return [json.loads(config.to_json_string(use_diff=False)) for config in loaded]
-    except Refusal:
+    except Refusal as refusal:
+        log.warning("%s: keys that only one of the configs has are not compared, as %s", refusal.where, refusal.cause)
         return [model.config for model in models]
 
 

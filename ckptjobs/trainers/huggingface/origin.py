@@ -4,11 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptjobs.core import storage
-from ckptjobs.core.errors import Refusal
+from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.lazy import Lazy, Shape, replaced
 from ckptjobs.models import fp8
 from ckptjobs.trainers.huggingface.config import sections
@@ -150,6 +151,20 @@ class Origin:
             assert self.undecided
             raise self.undecided
         return self.architecture
+
+    def warn_unchecked(self, what: str) -> None:
+        """Where `architecture` is None."""
+        assert self.undecided
+        log.warning("%s: %s is not checked, as %s. %s", self.name, what, self.undecided.cause, self.undecided.fix)
+
+    @property
+    def doubt(self) -> str:
+        """For a refusal of tensors that do not fit: why transformers may be to blame."""
+        if self.undecided:
+            return f" transformers could not help: {self.undecided.cause}. {self.undecided.fix}"
+        if version("transformers").startswith("4."):
+            return " A run that was trained with a later transformers than this version 4 may need version 5 here."
+        return ""
 
     def tied_by_transformers(self) -> dict[str, str]:
         """On disk: each tied copy -> the name that is kept."""

@@ -29,7 +29,10 @@ def _kept_in_float32(origin: Origin, dtype: DType) -> set[str]:
     """What a 16-bit origin holds in float32, such as a router's bias. Of any other origin, transformers knows that."""
     if any(held.size < 4 for held in held_dtypes(origin.headers)[:1]):
         return {name for name, tensor in origin.headers.items() if tensor.dtype is FLOAT32}
-    if origin.is_plain or origin.architecture is None:
+    if origin.is_plain:
+        return set()
+    if origin.architecture is None:
+        origin.warn_unchecked("whether any weights must stay float32")
         return set()
     return origin.architecture.kept_in_float32(dtype)
 
@@ -110,7 +113,7 @@ def from_origin(names: Collection[str], origin: Origin, dtype: DType | None) -> 
     ]
     is_carried = dtype is None and not origin.packed.isdisjoint(names)
     if quantized and not is_carried:
-        cause = f"it holds these tensors quantised, and only block FP8 and MXFP4 can be undone: {some(quantized)}"
+        cause = f"it holds these tensors quantised, and only block FP8 can fill a model: {some(quantized)}"
         raise Refusal(origin.name, cause, "Name the unquantised model as the origin.")
     if absent := [name for name in names if name not in stored]:
         raise Refusal(origin.name, f"it cannot fill {some(absent)}, which it lacks too", "Leave them out with --drop.")

@@ -10,6 +10,7 @@ from ckptjobs.formats import safetensors_file
 from ckptjobs.models import fp8
 from ckptjobs.trainers.huggingface import folder, loading
 from ckptjobs.trainers.huggingface.export import Export
+from ckptjobs.trainers.huggingface.spellings import needs_version_5
 
 
 def plan(model: Export, max_shard_size: int) -> Plan:
@@ -22,9 +23,14 @@ def plan(model: Export, max_shard_size: int) -> Plan:
         loading.require_own_config(weights, origin, model.dropped)
     elif not origin.model.is_saved_by_trainer:
         details = {"origin": origin.model.address} | details
+    if needs_version_5(model.config):
+        log.info("load the output with transformers 5: version 4 would pass over its config's rope_parameters")
     unchanged = model.config == origin.config
     config = origin.model.config_file() if unchanged else json_file(folder.CONFIG, model.config)
-    files = [*folder.weight_shards(weights, max_shard_size), config, *origin.model.side_files()]
+    side_files = origin.model.side_files()
+    if origin.model.quantized and origin.packed.isdisjoint(weights) and not model.config.get("quantization_config"):
+        side_files = [file for file in side_files if file.name not in folder.QUANTIZER_FILES]
+    files = [*folder.weight_shards(weights, max_shard_size), config, *side_files]
     return Plan(model.source, alone(files), folder.FILES, [origin.folder], details)
 
 
