@@ -111,7 +111,7 @@ class Origin:
             for name, shape in shapes.items():
                 if shape and name.endswith(("embed_tokens.weight", "head.weight")):
                     shapes[name] = replaced(shape, 0, self.vocab_size)
-        embeddings = [name for name in shapes if name.endswith("embed_tokens.weight")]
+        embeddings = [name for name in shapes if name.endswith(("embed_tokens.weight", "transformer.wte.weight"))]
         if self.config.get("tie_word_embeddings") is True and len(embeddings) == 1:
             absent = frozenset({HEAD} - shapes.keys())
             return Expected({HEAD: shapes[embeddings[0]]} | shapes, {HEAD: embeddings[0]}, absent)
