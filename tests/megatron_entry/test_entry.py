@@ -21,7 +21,7 @@ BY_LOGITS = ["llama", "llama with biases", "mistral", "gpt2", "qwen2", "qwen3", 
 BY_LOGITS += ["gpt_oss"]
 """Megatron's local layers compute these on a CPU."""
 BY_VALUES = ["qwen2", "mimo", "qwen3_moe", "glm4_moe", "deepseek_v3", "glm4_moe_lite", "deepseek_v2"]
-BY_VALUES += ["nemotron", "nemotron_h", "ernie4_5_moe", "hy_v3", "exaone_moe"]
+BY_VALUES += ["nemotron", "nemotron_h", "ernie4_5_moe", "hy_v3", "sarvam_moe"]
 """These are built of Transformer Engine's layers, whose stand-ins only hold parameters."""
 BY_KEYS = ["qwen3_next", "qwen3_5_moe_text"]
 """slime's plugins replace some layers' attention, and leave the keys of the others to Megatron."""
@@ -110,6 +110,13 @@ def test_megatron_looks_for_numbered_keys_where_we_write_them(root, name):
 def test_latent_attention_with_full_rank_queries_is_warned_of_the_norm_that_megatron_would_add(tmp_path):
     MODELS["kimi_k2"].save(tmp_path / "hf")
     assert "puts a norm into linear_q_proj" in printed(tmp_path / "hf", tmp_path / "run")[1]
+
+
+def test_a_dense_mtp_layer_after_experts_is_warned_of(tmp_path):
+    for name in ("exaone_moe", "hy_v3"):
+        BRIDGED[name].save(tmp_path / name)
+        warnings = printed(tmp_path / name / "hf", tmp_path / name / "run")[1]
+        assert ("leave out --mtp-num-layers" in warnings) == (name == "exaone_moe")
 
 
 def test_a_default_that_older_parsers_have_no_flag_for_is_left_unsaid(tmp_path):

@@ -77,6 +77,14 @@ def _model_flags(imported: huggingface.Imported) -> Mapping[str, Any]:
             "from 0.19 on, Megatron's command line puts a norm into linear_q_proj that this model lacks, "
             "and then cannot load it. Train it with Megatron-Bridge or an earlier Megatron"
         )
+    last = f"decoder.layers.{names.layer_count(imported.tensors) - 1}."
+    routed = [name for name in imported.tensors if names.is_routed(name)]
+    sparse = {prefix for prefix in (last, "mtp.") for name in routed if name.startswith(prefix)}
+    if imported.args.get("mtp_num_layers") and sparse == {last}:
+        log.warning(
+            "Megatron's command line gives the multi-token-prediction layer experts that this model lacks, "
+            "and then cannot load it. Train it with Megatron-Bridge, or leave out --mtp-num-layers"
+        )
     return imported.args
 
 
