@@ -35,6 +35,7 @@ def quantized(weight: Lazy, bits: int, name: str) -> tuple[Lazy, Lazy]:
     """The steps and the scales of a float16 matrix. int4 has two columns to a byte, the even one in the high half."""
     height, width = weight.shape
     assert weight.dtype is FLOAT16 and not width * bits % 8, weight
+    known = np.full(height, np.nan, np.float16)  # the steps leave their scales here, so that the weight is read once
 
     def scales_of(rows: Array) -> Array:
         largest = (rows & _MAGNITUDE).max(axis=1)  # magnitudes are ordered as their bits are
@@ -47,12 +48,15 @@ def quantized(weight: Lazy, bits: int, name: str) -> tuple[Lazy, Lazy]:
 
     def steps(start: Shape, out: Array, reader: Reader) -> None:
         rows = weight.narrow(0, start[0], len(out)).read(reader)
-        out[...] = _steps(rows, scales_of(rows), bits)[:, start[1] : start[1] + out.shape[1]]
+        found = known[start[0] : start[0] + len(out)] = scales_of(rows)
+        out[...] = _steps(rows, found, bits)[:, start[1] : start[1] + out.shape[1]]
 
     def scales(start: Shape, out: Array, reader: Reader) -> None:
         step = max(1, BLOCK // 4 // width)
         for first in range(0, len(out), step):
             part = out[first : first + step].view(np.float16)
-            part[...] = scales_of(weight.narrow(0, start[0] + first, len(part)).read(reader))
+            part[...] = known[start[0] + first :][: len(part)]
+            if np.isnan(part).any():
+                part[...] = scales_of(weight.narrow(0, start[0] + first, len(part)).read(reader))
 
     return Computed(INT8, (height, width * bits // 8), steps), Computed(FLOAT16, (height,), scales)

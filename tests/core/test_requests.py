@@ -16,7 +16,7 @@ from ckptjobs.core.plan import File, alone
 from ckptjobs.core.reader import REQUEST
 from ckptjobs.core.sources import SourceFile, watching
 from ckptjobs.formats import dcp, dcp_writer, safetensors_file, torch_file
-from ckptjobs.models import fp8
+from ckptjobs.models import fp8, quantize
 from tests.formats.test_torch_file import Folder
 from tests.helpers import assert_same_tensors, hf_weights, ok, save_dcp, tiny_model
 
@@ -130,6 +130,15 @@ def test_weights_are_read_once_for_their_fp8_values_and_scales(tmp_path, monkeyp
     reads = Requests(monkeypatch, "preadv")
     assert export(tensors, tmp_path / "out", workers=1).keys() == tensors.keys()
     assert 0.99 < reads.passes_over(tmp_path / "in") <= 1
+
+
+def test_weights_are_read_once_for_their_int8_steps_and_scales(tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    save_file({"weight": noise(4096, 2048).half()}, tmp_path / "in" / "weights")
+    weight = safetensors_file.read(tmp_path / "in" / "weights").tensors["weight"]
+    reads = Requests(monkeypatch, "preadv")
+    write([File("steps and scales", quantize.quantized(weight, 8, "weight"))], tmp_path / "out", workers=1)
+    assert reads.passes_over(tmp_path / "in") < 1.01
 
 
 def test_ranks_are_split_and_joined_in_one_pass_each(tmp_path, monkeypatch):

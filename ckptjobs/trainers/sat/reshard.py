@@ -51,13 +51,14 @@ def _warn_of_drift(layout: Layout, where: Path) -> None:
 
 
 def _ranks(layout: Layout, tp: int, bits: int | None, where: Path) -> list[dict[str, Lazy]]:
+    """New scales come last in a file, by when they are known."""
     ranks: list[dict[str, Lazy]] = [{} for _ in range(tp)]
     for name in layout.names:
         for rank, shard in zip(ranks, layout.shards(name, tp), strict=True):
             rank[name] = shard
             if bits and in_layer(name) in LINEAR:
                 rank[name], rank[name + SCALE] = quantized(shard, bits, f"{where}: {name}")
-    return ranks
+    return [dict(sorted(rank.items(), key=lambda item: item[0].endswith(SCALE))) for rank in ranks] if bits else ranks
 
 
 def plan(checkpoint: SatCheckpoint, tp: int, bits: int | None, given_heads: int | None) -> Plan:
