@@ -128,7 +128,8 @@ class _Solver:
         for branch, taken in ((node.orelse, False), (node.body, True)):
             if is_constant(branch) and (self._value(branch) or None) == (value or None):
                 self._decide(node.test, taken)
-                return
+                if taken or not self._known(node.test):  # else an earlier setting has chosen the other branch
+                    return
         if value is None:
             return
         if is_constant(node.orelse) or is_constant(node.body):

@@ -207,6 +207,7 @@ _YARN = {
     "beta_fast": 32.0,
     "beta_slow": 1.0,
 }
+_GPT_OSS_YARN = _YARN | {"factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}  # fixed in Bridge
 _LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
 
 BRIDGED = {
@@ -221,7 +222,7 @@ BRIDGED = {
         "gpt_oss",
         "GptOssForCausalLM",
         "gpt_oss",
-        _TEXT | _WINDOWS | _LOCAL_EXPERTS | _rope(**_YARN, truncate=False),
+        _TEXT | _WINDOWS | _LOCAL_EXPERTS | _rope(**_GPT_OSS_YARN),
         (EP,),
     ),
     "glm4_moe": Bridged(

@@ -123,7 +123,8 @@ def _differences(model, imported, run):
     if (folder / "metadata.json").exists():
         state = dist_checkpointing.load(_sharded(model), str(folder))
     else:
-        state = torch.load(on_cpu.rank_file(folder), weights_only=False)
+        saved = torch.load(on_cpu.rank_file(folder), weights_only=False)["model"]  # with 0.16's name for an MTP layer
+        state = {"model": {name.replace(".transformer_layer.", ".mtp_model_layer."): t for name, t in saved.items()}}
     keys = model.load_state_dict(state["model"], strict=False)  # as the trainers do, where FP8 state is absent
     faults = [f"{run.name} lacks {name}" for name in keys.missing_keys if "_extra_state" not in name]
     faults += [f"{run.name} has no place for {name}" for name in keys.unexpected_keys if "_extra_state" not in name]
