@@ -89,7 +89,7 @@ def test_any_architecture_goes_to_its_names_on_disk_and_back(tmp_path, name, wit
 
     ok("hf-to-dcp", input_dir=tmp_path / "trained", output_dir=tmp_path / "dcp")
     state = {key: torch.zeros_like(tensor) for key, tensor in model.state_dict().items()}
-    torch.distributed.checkpoint.load(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    torch.distributed.checkpoint.load(state, checkpoint_id=tmp_path / "dcp")
     assert_same_tensors(state, model.state_dict())
 
 

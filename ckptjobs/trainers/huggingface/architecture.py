@@ -149,7 +149,10 @@ class Architecture:
 
     def kept_in_float32(self, dtype: DType) -> set[str]:
         """On disk: what `from_pretrained` leaves in float32 when it is asked for this dtype."""
-        patterns = self._rules.float32_patterns(dtype)
+        modules = list(getattr(self._model, "_keep_in_fp32_modules_strict", None) or ())  # 4.51 has none
+        if dtype is dtypes.FLOAT16:
+            modules += self._model._keep_in_fp32_modules or ()
+        patterns = list(map(self._rules.pattern, modules))
         kept = [name for name in self.in_memory if any(re.search(pattern, name) for pattern in patterns)]
         return set(self.to_disk({name: lazy.zeros(dtypes.FLOAT32, self.in_memory[name]) for name in kept}))
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ckptjobs.core.dtypes import DType
 from ckptjobs.core.lazy import Lazy
 
 _OLD_NORMS = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"}
@@ -38,11 +37,9 @@ class Rules:
         names = {name: self.loaded_as(name)[0] for name in tensors}
         return {ours if ours in self._state else name: tensors[name] for name, ours in names.items()}
 
-    def float32_patterns(self, dtype: DType) -> list[str]:
-        modules = list(getattr(self._model, "_keep_in_fp32_modules_strict", None) or ())
-        if dtype.name == "float16":
-            modules += self._model._keep_in_fp32_modules or ()
-        return [rf"(^|\.){module}($|\.)" for module in modules]
+    def pattern(self, module: str) -> str:
+        """For the tensors that an entry of `_keep_in_fp32_modules` means."""
+        return rf"(^|\.){module}($|\.)"
 
     def tied(self) -> dict[str, str]:
         groups: dict[int, list[str]] = {}

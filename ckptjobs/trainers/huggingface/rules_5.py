@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ckptjobs.core.dtypes import DType
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.trainers.huggingface.tracing import Traced
 
@@ -37,7 +35,7 @@ class Rules:
         pattern = self.loaded_as(name)[1] if stored is not None and stored.shape != tensor.shape else None
         if pattern:
             steps = next(rule.operations for rule in self._converters if pattern in rule.source_patterns)
-            if all(getattr(step, "check_dims", False) for step in steps):
+            if getattr(steps[0], "check_dims", False):
                 return Traced(tensor).transpose(steps[0].dim0, steps[0].dim1).source  # type: ignore[attr-defined,no-any-return]
         return tensor
 
@@ -53,12 +51,16 @@ class Rules:
             group = groups.get(ours) or groups.setdefault(ours, deepcopy(by_pattern[pattern]))
             group.add_tensor(ours, name, pattern, Traced(tensors[name]))
         for first, group in groups.items():
-            for name, value in group.convert(first, model=self._model, config=self._model.config).items():
+            converted = group.convert(first, model=self._model, config=self._model.config)
+            if isinstance(converted, tuple):  # 5.0 gives its list of errors too
+                converted = converted[0]
+            for name, value in converted.items():
                 result[name] = (value[0] if isinstance(value, list) else value).source
         return result
 
-    def float32_patterns(self, dtype: DType) -> list[str]:
-        return [glob.replace("*", ".*") for glob in self._model._get_dtype_plan(getattr(torch, dtype.name))]
+    def pattern(self, module: str) -> str:
+        """For the tensors that an entry of `_keep_in_fp32_modules` means."""
+        return module.replace("*", ".*")
 
     def tied(self) -> dict[str, str]:
         return dict(self._model.all_tied_weights_keys or {})
