@@ -29,6 +29,7 @@ class Key:
     """`MetadataIndex`."""
 
     __slots__ = ("name", "offsets")
+    name: Any
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.name, self.offsets = state.get("fqn"), state.get("offset") or ()
