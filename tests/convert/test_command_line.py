@@ -194,7 +194,7 @@ def test_help_ends_with_one_example_and_points_to_no_file(command, capsys):
 def test_help_leads_with_convert_and_with_what_is_required(capsys):
     assert ok("--help").out.startswith("usage: ckptjobs convert")
     with pytest.raises(SystemExit):
-        main(["megatron-to-hf", "--help"])
+        main(["fsdp-to-hf", "--help"])
     required, _, rest = capsys.readouterr().out.partition("required:")[2].partition("everyday options:")
     assert "--input-dir" in required and "--origin-hf-dir" in required
     assert rest.index("--dtype") < rest.index("--workers")
