@@ -114,7 +114,10 @@ def _displaced(row: Row) -> Row:
     if row.has_own_output:
         if row.is_sound and row.state != "done" and not row.skipped:
             return _noting(row, "`keep` has no place for it, but leaves it until `after` succeeds or is skipped")
-        return _noting(replace(row, verdict=replace(row.verdict, start="never"), surplus=True), "`keep` lets it go")
+        surplus = replace(row, verdict=replace(row.verdict, start="never"), surplus=True)
+        if row.standing.damage.cut_short or row.standing.damage.edited:
+            return _noting(surplus, "`keep` has no place for it, but leaves a changed output for you to delete")
+        return _noting(surplus, "`keep` deletes it, unless you have added to it or changed it")
     if _awaits_conversion(row) or (row.is_lost and row.state == "missed"):
         return replace(row, verdict=Verdict("pruned", "later iterations fill `keep`"), stuck=False)
     return row

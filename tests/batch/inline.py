@@ -38,6 +38,13 @@ class Nightly(Project):
         monkeypatch.setattr(local, "LocalExecutor", _Executor)
         monkeypatch.setattr(launch.Launch, "run", inline_worker)
         monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+        symlink = os.symlink
+
+        def dated_symlink(target, link):
+            symlink(target, link)
+            os.utime(link, (self.now, self.now), follow_symlinks=False)
+
+        monkeypatch.setattr(os, "symlink", dated_symlink)
 
     def wait(self, seconds):
         self.now += seconds

@@ -169,6 +169,9 @@ class World:
                 assert "which is gone" in item["reason"], item
                 (self.project.home / "newest").unlink()
                 continue
+            if "for you to delete" in item["reason"]:
+                shutil.rmtree(item["output"])
+                continue
             is_sound = at in self.line and self.has_source(at) and self.saves[at] not in self.damaged
             assert not is_sound, f"a false alarm: {item}"
             self.project.ok("skip", "dense", at)

@@ -369,7 +369,6 @@ def test_status_and_an_idle_submit_cost_a_few_requests_an_item_and_overlap_them(
     # The save: stat, list, stat of its index. The receipt: two stats, open, two reads. Three files: a stat each.
     of_items = sum("000" in path for _, path, _ in calls.seen)
     others = len(calls.seen) - of_items
-    print(of_items, others, calls.alone)
     assert count <= of_items <= 11 * count and others <= 80
     assert calls.alone <= others + of_items // 5
     assert not [path for _, path, _ in calls.seen if path.endswith(".distcp")]

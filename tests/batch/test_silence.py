@@ -253,6 +253,18 @@ def test_a_moved_origin_is_no_change_and_another_origin_is(nightly):
     assert nightly.states() == {100: "done"}
 
 
+def test_a_damaged_output_that_keep_has_no_place_for_is_left_to_the_user(nightly):
+    nightly.write(keep={"last": 1})
+    nightly.save(100)
+    nightly.ok("run")
+    os.truncate(nightly.output(100) / "model.safetensors", 999)
+    nightly.save(200)
+    nightly.ok("run")
+    assert nightly.outputs() == [100, 200] and "for you to delete" in nightly.item(100)["reason"]
+    shutil.rmtree(nightly.output(100))
+    assert (nightly.states(), nightly.is_well()) == ({100: "pruned", 200: "done"}, True)
+
+
 def test_an_output_whose_hook_failed_says_that_it_escapes_keep_until_it_is_skipped(nightly):
     nightly.write(keep={"last": 1}, after=["test", "{iteration}", "!=", "100"])
     for iteration in (100, 200, 300):
