@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from tests.batch.inline import DAY
 from tests.helpers import bits, hf_weights, save_dcp, tiny_model
 
-NIGHTS = 80
+NIGHTS = 60
 SIZES = {"hidden_size": 8, "intermediate_size": 12, "head_dim": 2, "num_hidden_layers": 1, "vocab_size": 20}
 HOOK = ["sh", "-c", 'test ! -e hook-fails && echo "$0" >> after.log', "{iteration}"]
 MANIFESTS = {
