@@ -2,6 +2,7 @@
 
 import io
 import os
+import resource
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,13 +53,18 @@ def blocks(file: File, most: int) -> Iterator[Block]:
     yield Block(position, size, pieces)
 
 
+def _blocks_read() -> int:
+    """From storage, and not from the page cache."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
 class Output:
     def __init__(self, file: File, path: Path) -> None:
         self._path = path
         self._file: io.FileIO = open(path, "wb", buffering=0)  # noqa: SIM115
         self._crcs: list[int] | None = [] if any(isinstance(part, Trailer) for part in file.parts) else None
         self._hash = xxh3_128()
-        self._released = 0
+        self._released, self._blocks_read = 0, _blocks_read()
         self._releasing = threading.Lock()
 
     @contextmanager
@@ -90,12 +96,15 @@ class Output:
     def release(self, end: int) -> None:
         """Start writing pages back, and drop those that are written, so the disk works while we copy.
 
-        It is only advice: `finish` reports a failed write-back. An fsync here would hold up reads from the same disk.
+        A flush empties the disk's own cache too. But it holds up reads, so it is left out while the disk has any to do.
         """
         due = end - self._released >= _RELEASE_EVERY and hasattr(os, "posix_fadvise")
         if due and self._releasing.acquire(blocking=False):
             try:
-                self._released = end
+                self._released, read_before, self._blocks_read = end, self._blocks_read, _blocks_read()
+                if read_before == self._blocks_read:
+                    with self._naming_the_file():
+                        os.fsync(self._file.fileno())
                 os.posix_fadvise(self._file.fileno(), 0, end, os.POSIX_FADV_DONTNEED)
             finally:
                 self._releasing.release()
