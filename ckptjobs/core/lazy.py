@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise, product
 from math import prod
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -44,8 +44,13 @@ def along(array: Array, axis: int, start: int, stop: int) -> Array:
     return array[index]
 
 
+@lru_cache(1 << 8)
+def _slices(start: Shape, shape: Shape) -> tuple[slice, ...]:
+    return tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))
+
+
 def _window(array: Array, start: Shape, shape: Shape) -> Array:
-    return array[tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))] if shape else array
+    return array if shape == array.shape else array[_slices(start, shape)]
 
 
 def assign(out: Array, source: Array) -> None:
@@ -101,6 +106,11 @@ def _is_run(region: Shape, shape: Shape) -> bool:
     return region[first_long + 1 :] == shape[first_long + 1 :]
 
 
+@lru_cache(1 << 12)
+def _lies_within(start: Shape, shape: Shape, whole: Shape) -> bool:
+    return all(0 <= a <= a + n <= size for a, n, size in zip(start, shape, whole, strict=True))
+
+
 class Lazy(ABC):
     __slots__ = ("dtype", "shape")
     dtype: DType
@@ -136,7 +146,7 @@ class Lazy(ABC):
         return self.read(reader).view(self.dtype.numeric)
 
     def crop(self, start: Shape, shape: Shape) -> "Lazy":
-        assert all(0 <= a <= a + n <= size for a, n, size in zip(start, shape, self.shape, strict=True)), self
+        assert _lies_within(start, shape, self.shape), self
         return self if shape == self.shape else _Cropped(self, start, shape)
 
     def narrow(self, axis: int, start: int, length: int) -> "Lazy":
@@ -231,25 +241,63 @@ class _Cropped(Moved):
     def request(self, start: Shape, out: Array, reads: Reads) -> None:
         self.source.request(tuple(map(int.__add__, start, self.corner)), out, reads)
 
+    def crop(self, start: Shape, shape: Shape) -> Lazy:
+        assert _lies_within(start, shape, self.shape), self
+        return self if shape == self.shape else self.source.crop(tuple(map(int.__add__, start, self.corner)), shape)
+
     def stored_run(self, first: int) -> Lazy | None:
         run = self.source.stored_run(self.corner[0] + first)
         return run and run.narrow(0, 0, min(run.shape[0], self.shape[0] - first))
 
 
+class _Axes(NamedTuple):
+    """How one order of axes leads back to the source's."""
+
+    order: tuple[int | None, ...]
+    shape: Shape
+    in_source_order: Shape
+    of_source: Shape
+    """Where each of the source's axes is, or -1 if it was left out."""
+    along_rows: int | None
+    """The axis that runs along the source's rows, unless it is still the last."""
+
+
+@lru_cache(1 << 12)
+def _axes(order: tuple[int | None, ...], source: Shape) -> _Axes:
+    shape = tuple(1 if there is None else source[there] for there in order)
+    assert prod(shape) == prod(source), (order, source)
+    long_axes = [there for there in order if there is not None and source[there] > 1]
+    is_transposed = long_axes and long_axes[-1] != max(long_axes)
+    return _Axes(
+        order,
+        shape,
+        tuple(sorted(range(len(order)), key=lambda here: order[here] or 0)),
+        tuple(order.index(there) if there in order else -1 for there in range(len(source))),
+        order.index(max(long_axes)) if is_transposed else None,
+    )
+
+
 class _Rearranged(Moved):
-    __slots__ = ("order", "source")
+    __slots__ = ("axes", "source")
 
     def __init__(self, source: Lazy, order: tuple[int | None, ...]) -> None:
-        self.source, self.order, self.dtype = source, shared(order), source.dtype
-        self.shape = shared(tuple([1 if axis is None else source.shape[axis] for axis in order]))
-        assert prod(self.shape) == prod(source.shape), (order, source)
+        self.source, self.axes, self.dtype = source, _axes(order, source.shape), source.dtype
+        self.shape = self.axes.shape
+
+    def permute(self, *order: int | None) -> Lazy:
+        return self.source.permute(*[None if here is None else self.axes.order[here] for here in order])
+
+    def crop(self, start: Shape, shape: Shape) -> Lazy:
+        """The source may have a part that holds it all. A transposed tensor stays whole, for its bands' sake."""
+        if self.axes.along_rows is not None or shape == self.shape or 0 in shape:
+            return super().crop(start, shape)
+        return self.source.crop(*self._in_source(start, shape)).permute(*self.axes.order)
 
     def request(self, start: Shape, out: Array, reads: Reads) -> None:
-        long_axes = [there for there in self.order if there is not None and self.source.shape[there] > 1]
-        if long_axes and long_axes[-1] != max(long_axes):
-            self._transpose(self.order.index(max(long_axes)), start, out, reads)
-        else:
+        if self.axes.along_rows is None:
             self._pass_on(start, out, reads)
+        else:
+            self._transpose(self.axes.along_rows, start, out, reads)
 
     def _transpose(self, axis: int, start: Shape, out: Array, reads: Reads) -> None:
         """`axis` runs along the source's rows. A few of its places need a little of every row, and the next few need
@@ -271,23 +319,21 @@ class _Rearranged(Moved):
         return None
 
     def _band(self, start: Shape, shape: Shape, reader: Reader) -> Lazy:
-        order = self._in_source_order()
+        order = self.axes.in_source_order
         band = np.empty([shape[here] for here in order], self.dtype.raw).transpose(np.argsort(order))
         reads = Reads(reader)
         self._pass_on(start, band, reads)
         reads.run()
         return Held(band, self.dtype)
 
-    def _in_source_order(self) -> list[int]:
-        return sorted(range(self.ndim), key=lambda here: self.order[here] or 0)
+    def _in_source(self, start: Shape, shape: Shape) -> tuple[Shape, Shape]:
+        places = self.axes.of_source
+        return tuple(map((*start, 0).__getitem__, places)), tuple(map((*shape, 1).__getitem__, places))
 
     def _pass_on(self, start: Shape, out: Array, reads: Reads) -> None:
-        corner, shape = [0] * self.source.ndim, [1] * self.source.ndim
-        for here, there in enumerate(self.order):
-            if there is not None:
-                corner[there], shape[there] = start[here], out.shape[here]
+        corner, shape = self._in_source(start, out.shape)
         # Only axes of size 1 come and go, so this reshape is a view.
-        self.source.request(tuple(corner), out.transpose(self._in_source_order()).reshape(shape), reads)
+        self.source.request(corner, out.transpose(self.axes.in_source_order).reshape(shape), reads)
 
 
 class _Joined(Moved):

@@ -31,7 +31,7 @@ class Reads:
         self.reader = reader
         self._wanted: list[_Wanted] = []
         self._spans: dict[tuple[Record, int, int], list[Use]] = {}
-        self._calls: list[Callable[[], object]] = []
+        self._calls: dict[Callable[[], object], None] = {}
         self._later: list[Callable[[], None]] = []
 
     def into(self, record: Record, start: int, out: memoryview) -> None:
@@ -48,16 +48,16 @@ class Reads:
         uses.append(use)
 
     def call(self, reading: Callable[[], object], then: Callable[[], None] | None = None) -> None:
-        """Run a function that reads for itself beside the other reads. `then` follows, and may ask for more."""
-        self._calls.append(reading)
+        """Run a function that reads for itself, once, beside the other reads. `then` follows, and may ask for more."""
+        self._calls[reading] = None
         if then:
             self._later.append(then)
 
     def run(self) -> None:
         while self._wanted or self._calls:
-            requests, later = self._calls, self._later
+            requests, later = list(self._calls), self._later
             requests += [partial(self._read, merged) for merged in _merged(self._wanted)]
-            self._wanted, self._spans, self._calls, self._later = [], {}, [], []
+            self._wanted, self._spans, self._calls, self._later = [], {}, {}, []
             self.reader.streams.map(lambda request: request(), requests)
             for then in later:
                 then()

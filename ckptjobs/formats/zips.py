@@ -182,8 +182,15 @@ def _descriptor(record: _Placed, crcs: Sequence[int]) -> bytes:
 
 
 def _wide_field(*values: int) -> bytes:
+    if max(values) < _FULL:
+        return b""
     wide = [value for value in values if value >= _FULL]
-    return struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+    return struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide)
+
+
+def _closing_size(records: Sequence[_Placed]) -> int:
+    rows = (_CENTRAL.size + len(name) + len(_wide_field(size, size, offset)) for name, offset, size, _ in records)
+    return sum(rows) + _END64.size + _LOCATOR.size + _END.size
 
 
 def _closing(records: Sequence[_Placed], start: int, crcs: Sequence[int]) -> bytes:
@@ -226,5 +233,4 @@ def archive(records: Sequence[tuple[str, bytes | Lazy]]) -> list[Part]:
             parts += [header, content, Trailer(len(descriptor), partial(_descriptor, record))]
         placed.append(record)
         position += len(header) + size + len(descriptor)
-    closing = partial(_closing, placed, position)
-    return [*parts, Trailer(len(closing([0] * len(placed))), closing)]
+    return [*parts, Trailer(_closing_size(placed), partial(_closing, placed, position))]
