@@ -27,7 +27,7 @@ from ckptjobs.core.streams import Streams
 
 _ALIGN = 64
 _WORKERS_A_UNIT = 4  # writes to one file take turns in the kernel, so more workers need more files
-_PATIENCE = 1.0
+_PATIENCE, _GLANCE = 1.0, 0.02  # seconds
 
 
 class Destination(Protocol):
@@ -108,7 +108,7 @@ class _Engine:
         self._writes = Streams()
         self._lock = threading.Lock()
         self._errors: list[BaseException] = []
-        self._stopped, self._all_written = threading.Event(), threading.Event()
+        self._stopped, self._all_taken, self._all_written = threading.Event(), threading.Event(), threading.Event()
         self._open: set[Output] = set()
         self._closers = ThreadPoolExecutor(workers)
         self._room_to_close = threading.Semaphore(workers)
@@ -117,8 +117,8 @@ class _Engine:
         steps = _steps(units, max(1, self._workers // _WORKERS_A_UNIT))
         workers = ThreadPoolExecutor(self._workers)
         try:
-            for _ in range(self._workers):
-                workers.submit(self._stopping_all, self._work, steps)
+            for number in range(self._workers):
+                workers.submit(self._stopping_all, self._work, steps, number >= 2 * max(_cores(), 2))
             workers.shutdown()
             self._all_written.set()
             self._closers.shutdown()
@@ -139,12 +139,17 @@ class _Engine:
             self._errors.append(error)
             self._stopped.set()
 
-    def _work(self, steps: Iterator[_Step]) -> None:
+    def _work(self, steps: Iterator[_Step], is_spare: bool) -> None:
+        """A spare worker joins in only while requests wait. Otherwise it would fight for the cores and the GIL."""
         slot = _Slot()
-        while not self._stopped.is_set():
+        while not self._stopped.is_set() and not self._all_taken.is_set():
+            if is_spare and not (self._reader.streams.slow or self._writes.slow):
+                self._all_taken.wait(_GLANCE)
+                continue
             with self._lock:
                 step = next(steps, None)
             if step is None:
+                self._all_taken.set()
                 return
             self._stopping_all(self._take, step, slot)
             step.summed.set()  # also after an error, so that the next step does not wait for ever
@@ -183,7 +188,7 @@ class _Engine:
         ]
         self._writes.map(lambda request: Output.write(*request), requests)
         for output, block, _ in filled:
-            output.release(block.position + block.size)
+            output.release(block.position + block.size, self._closers)
             self._advance(block.size)
 
     def _close(self, draft: _Draft) -> None:
@@ -206,15 +211,18 @@ class _Engine:
         while (left := self._reader.unread(records)) and not self._all_written.is_set():
             if left != unread:
                 unread, deadline = left, time.monotonic() + _PATIENCE
-            if self._stopped.wait(_PATIENCE / 50) or time.monotonic() > deadline:
+            if self._stopped.wait(_GLANCE) or time.monotonic() > deadline:
                 break
         if not self._stopped.is_set():
             self._reader.settle(records)
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores, 8), 16)
+    return min(max(_cores(), 8), 16)
 
 
 def write(units: Sequence[Unit], destination: Destination, workers: int, advance: Callable[[int], None]) -> None:

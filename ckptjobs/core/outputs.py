@@ -5,6 +5,7 @@ import os
 import resource
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
@@ -65,7 +66,8 @@ class Output:
         self._crcs: list[int] | None = [] if any(isinstance(part, Trailer) for part in file.parts) else None
         self._hash = xxh3_128()
         self._released, self._blocks_read = 0, _blocks_read()
-        self._releasing = threading.Lock()
+        self._releasing: Future[None] | None = None
+        self._lock = threading.Lock()
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -93,24 +95,31 @@ class Output:
                 count = os.pwrite(self._file.fileno(), data, position)
                 data, position = data[count:], position + count
 
-    def release(self, end: int) -> None:
-        """Start writing pages back, and drop those that are written, so the disk works while we copy.
+    def release(self, end: int, background: Executor) -> None:
+        """Have pages written back, and those that are written dropped, so that the disk works while we copy."""
+        with self._lock:
+            if end - self._released < _RELEASE_EVERY or (self._releasing and not self._releasing.done()):
+                return
+            self._await_release()
+            self._released, self._releasing = end, background.submit(self._release, end)
 
-        A flush empties the disk's own cache too. But it holds up reads, so it is left out while the disk has any to do.
-        """
-        due = end - self._released >= _RELEASE_EVERY and hasattr(os, "posix_fadvise")
-        if due and self._releasing.acquire(blocking=False):
-            try:
-                self._released, read_before, self._blocks_read = end, self._blocks_read, _blocks_read()
-                if read_before == self._blocks_read:
-                    with self._naming_the_file():
-                        os.fsync(self._file.fileno())
+    def _release(self, end: int) -> None:
+        """A flush empties the disk's own cache too. But it holds up reads, so it is left out while there are any."""
+        read_before, self._blocks_read = self._blocks_read, _blocks_read()
+        with self._naming_the_file():
+            if read_before == self._blocks_read:
+                os.fsync(self._file.fileno())
+            if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(self._file.fileno(), 0, end, os.POSIX_FADV_DONTNEED)
-            finally:
-                self._releasing.release()
+
+    def _await_release(self) -> None:
+        """The kernel reports a failed write-back only once, so that flush's error must not be lost."""
+        if self._releasing:
+            self._releasing.result()
 
     def finish(self) -> str:
         """Flush and close the file, and give its checksum."""
+        self._await_release()
         with self._naming_the_file():
             os.fsync(self._file.fileno())
             self._file.close()
