@@ -7,7 +7,6 @@ It needs free disk of four times the size. The tests, not this, prove the values
 
 import argparse
 import json
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -115,12 +114,9 @@ def main():
     chosen = parser.parse_args()
     for name in (name for name in TRACKS if name.startswith(tuple(chosen.names))):
         with tempfile.TemporaryDirectory(dir=chosen.folder) as scratch:
-            root, copied = Path(scratch), "in"
+            root = Path(scratch)
             command = ["ckptjobs", *TRACKS[name](root, chosen.gb).split()]
-            if name == "from FP8":
-                meter.timed(command, root)
-                shutil.move(root / "out", root / (copied := "larger"))
-            meter.race(name, command, root, chosen.rounds, copied=copied)
+            (meter.race_the_larger if name == "from FP8" else meter.race)(name, command, root, chosen.rounds)
 
 
 if __name__ == "__main__":

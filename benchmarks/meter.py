@@ -39,6 +39,22 @@ def evict(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def race_the_larger(name: str, command: list[str], root: Path, rounds: int = 3) -> tuple[float, float]:
+    """Beside a copy of the input, or of the output if that is larger."""
+    timed(command, root)
+    if size_of(root / "out") < 1.01 * size_of(root / "in"):
+        return race(name, command, root, rounds)
+    shutil.copytree(root / "out", root / "larger")  # which leaves it in the page cache, as the input is
+    try:
+        return race(name, command, root, rounds, copied="larger")
+    finally:
+        shutil.rmtree(root / "larger")
+
+
 def race(
     name: str, command: list[str], root: Path, rounds: int = 3, cold: bool = False, copied: str = "in"
 ) -> tuple[float, float]:

@@ -1,8 +1,8 @@
-"""A mixture of experts in many small chunks: the three Megatron jobs beside `cp`, and how planning time grows.
+"""A mixture of experts in many small chunks: the Megatron jobs beside `cp`, and how planning time grows.
 
     python -m benchmarks.moe [STEP ...] [--folder DIR]
 
-The model is a Qwen3-MoE of 48 layers and 128 experts: 4 GB in some 19,000 tensors. It needs 13 GB of disk.
+The model is a Qwen3-MoE of 48 layers and 128 experts: 4 GB in some 19,000 tensors. It needs 18 GB of disk.
 """
 
 import argparse
@@ -47,11 +47,11 @@ def to_megatron(root: Path) -> None:
     model = (root / "out").rename(root / "model")
     folders = ["--input-dir", "in", "--output-dir", "out"]
     legacy = [*folders, "--format", "legacy", "--target-tp", "2", "--target-pp", "2", "--target-ep", "4"]
-    meter.race("megatron-reshard to legacy", [*CKPTJOBS, "megatron-reshard", *legacy], root)
+    meter.race_the_larger("megatron-reshard to legacy", [*CKPTJOBS, "megatron-reshard", *legacy], root)
     shutil.rmtree(root / "in")
     model.rename(root / "in")
     meter.race("hf-to-megatron", [*CKPTJOBS, "hf-to-megatron", *folders], root)
-    meter.race("hf-to-megatron to legacy", [*CKPTJOBS, "hf-to-megatron", *legacy], root)
+    meter.race_the_larger("hf-to-megatron to legacy", [*CKPTJOBS, "hf-to-megatron", *legacy], root)
 
 
 def cpu_seconds() -> float:

@@ -71,6 +71,9 @@ def _without_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # this makes them old, so that no search of the young ones meets them
+            gc.freeze()
+            gc.unfreeze()
         if enabled:
             gc.enable()
 

@@ -5,7 +5,7 @@ from math import lcm
 from typing import Any
 
 from ckptjobs.core.lazy import Lazy, join
-from ckptjobs.core.plan import Unit, together
+from ckptjobs.core.plan import File, Unit, together
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers.megatron import legacy, names
 from ckptjobs.trainers.megatron.checkpoint import Degrees, Target
@@ -21,15 +21,30 @@ def units(
     for stage, layers in enumerate(stages):
         held = dict(_of_stage(tensors, layers, first=stage == 0, last=stage == degrees.pp - 1))
         by_rank = shards(held, degrees, cuts, target.spelling.transformer_engine)
-        files = []
+        models = {}
         for rank in range(lcm(degrees.tp, degrees.ep * degrees.etp)):
             mine = {name: ranks[rank % len(ranks)] for name, ranks in by_rank.items()}
-            model = _rank_model(mine, rank // degrees.etp % degrees.ep, target, cuts)
             path = f"{folder}{legacy.rank_folder(degrees, stage, rank)}/{legacy.RANK_FILE}"
-            files.append(torch_file.file(path, {**common, "model": model}))
+            models[path] = _rank_model(mine, rank // degrees.etp % degrees.ep, target, cuts)
+        files = _files(models, common)
         for first in range(0, len(files), degrees.tp):
             result += together(files[first : first + degrees.tp])
     return result
+
+
+def _files(models: Mapping[str, Mapping[str, Lazy | None]], common: Mapping[str, Any]) -> list[File]:
+    """A stage's ranks have the same names and shapes, so one layout serves all."""
+    first = next(iter(models.values()))
+    tensors = list(filter(None, first.values()))
+    if len(set(tensors)) < len(tensors):  # two names share a storage there, which they need not on other ranks
+        return [torch_file.file(path, {**common, "model": model}) for path, model in models.items()]
+    layout = torch_file.parts({**common, "model": first})
+    files = []
+    for path, model in models.items():
+        own = {id(tensor): model[name] for name, tensor in first.items()}
+        files.append(File(path, [own.get(id(part)) or part for part in layout]))
+        assert model.keys() == first.keys() and files[-1].size == files[0].size
+    return files
 
 
 def _of_stage(tensors: Mapping[str, Lazy], layers: range, first: bool, last: bool) -> Iterator[tuple[str, Lazy]]:
