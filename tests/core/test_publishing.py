@@ -139,7 +139,7 @@ def test_a_write_back_error_that_the_kernel_reports_once_fails_the_job(job, tmp_
     failures, fsync = [OSError(errno.EIO, "Input/output error")], os.fsync
 
     def failing_once(descriptor):
-        if failures:
+        if failures and os.readlink(f"/proc/self/fd/{descriptor}").endswith("model.safetensors"):
             raise failures.pop()
         fsync(descriptor)
 

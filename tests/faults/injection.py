@@ -27,6 +27,8 @@ class Fault:
     victim: Path | None = None
     after: tuple[str, str] | None = None
     """Count from this event on."""
+    only: tuple[str, ...] = ()
+    """Count only events of these names."""
 
 
 def _tamper(kind, path):
@@ -52,7 +54,7 @@ def _strike(fault, name, path, first):
 
 def _child(words, root, fault, report, start):
     events, lock, counted = [], threading.RLock(), 0
-    counts = {"full": WRITES, "unreadable": READS, "hiccup": {"preadv"}}.get(fault.kind)
+    counts = fault.only or {"full": WRITES, "unreadable": READS, "hiccup": {"preadv"}}.get(fault.kind)
 
     def event(name, path=""):
         nonlocal counted

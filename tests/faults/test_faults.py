@@ -156,9 +156,12 @@ def sharded(tmp_path_factory):
 
 
 def killed_halfway(scene):
+    """With one worker, files are finished one after another."""
     scene.reset()
-    renames = [number for number, (name, _) in enumerate(scene.clean.events, 1) if name == "os.rename"]
-    assert scene.suffer(Fault("SIGKILL", renames[3])) is None
+    run = Run(
+        [*scene.words("new", True), "--workers", "1"], scene.root, Fault("SIGKILL", 4, only=("os.rename",))
+    ).wait()
+    assert run.fired and run.result is None
     return {path.name: path.stat().st_ino for path in scene.out.parent.glob(".out.ckptjobs/*/new/*")}
 
 

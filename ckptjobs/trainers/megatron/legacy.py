@@ -22,6 +22,7 @@ from ckptjobs.models.family import Family
 from ckptjobs.trainers.megatron import names, run_config
 from ckptjobs.trainers.megatron.checkpoint import Degrees, MegatronFiles, Skip, args_in, count_in, degrees_in
 from ckptjobs.trainers.megatron.cuts import Cut, Cuts, row_axis
+from ckptjobs.trainers.state import Replica
 
 RANK_FOLDER = re.compile(r"mp_rank_[0-9]{2,5}(_[0-9]{3,5}){0,2}")
 RANK_FILE = "model_optim_rng.pt"
@@ -47,6 +48,8 @@ class Legacy(MegatronFiles):
     def __init__(self, folder: Path, listing: Sequence[str]) -> None:
         self.folder = folder
         self._trees: dict[str, dict[str, Any]] = {}
+        self.replicas: dict[Lazy, Replica] = {}
+        """The copies that reading the weights has met. It compared only their stored CRCs, where they have any."""
         present = sorted(filter(RANK_FOLDER.fullmatch, listing))
         self.common = self.tree(present[0])
         self.args = args_in(self.common) or run_config.args_beside(folder)
@@ -243,6 +246,7 @@ class Legacy(MegatronFiles):
                 raise Refusal(self.folder, f"{name} is {parts[0]}, which has too few axes", RESTORE)
             return cut.join(parts)
         if all(overlapped(lambda part: same_bits(parts[0], part, trust_crcs=True), parts[1:])):
+            self.replicas |= {part: Replica(name, parts[0], part) for part in parts[1:]}
             return parts[0]
         if cut is None:
             cause = f"{name} differs between TP ranks, and we do not know how it is cut"

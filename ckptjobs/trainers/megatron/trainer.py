@@ -25,14 +25,13 @@ _INDEX_SIGNS = (b"embedding.word_embeddings.weight", b"decoder.layers.")
 
 
 class MegatronCheckpoint(Checkpoint):
-    """Its state needs no replicas: reading the tensors compares them."""
-
     def __init__(self, save: Save) -> None:
         self.files = _open(save)
         super().__init__(save, self.files.format)
 
     def _read_state(self) -> State:
-        return State(huggingface.tensors(self.files))
+        weights = huggingface.tensors(self.files)
+        return State(weights, list(self.files.replicas.values()) if isinstance(self.files, legacy.Legacy) else ())
 
     def read_optimizer(self) -> Optimizer:
         return huggingface.optimizer_of(self.files)
