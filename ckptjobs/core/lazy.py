@@ -3,6 +3,7 @@
 Building one does no I/O and takes time that does not depend on its size. Buffers hold raw bits (`DType.raw`).
 """
 
+import mmap
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -320,7 +321,10 @@ class _Rearranged(Moved):
 
     def _band(self, start: Shape, shape: Shape, reader: Reader) -> Lazy:
         order = self.axes.in_source_order
-        band = np.empty([shape[here] for here in order], self.dtype.raw).transpose(np.argsort(order))
+        pages = mmap.mmap(-1, prod(shape) * self.dtype.size, mmap.MAP_PRIVATE)  # malloc keeps a freed band per thread
+        band = (
+            np.frombuffer(pages, self.dtype.raw).reshape([shape[here] for here in order]).transpose(np.argsort(order))
+        )
         reads = Reads(reader)
         self._pass_on(start, band, reads)
         reads.run()
