@@ -8,7 +8,11 @@ import transformers
 from safetensors.torch import save_file
 
 import ckptjobs
-from ckptjobs.trainers.huggingface.origin import PLAIN_CLASSES, UNTIED_BY_DEFAULT
+from ckptjobs.core.dtypes import BFLOAT16, FLOAT16
+from ckptjobs.trainers.huggingface.architecture import Architecture
+from ckptjobs.trainers.huggingface.folder import Model
+from ckptjobs.trainers.huggingface.origin import UNTIED_BY_DEFAULT, Origin
+from ckptjobs.trainers.huggingface.plain import PLAIN_CLASSES, PlainArchitecture
 from tests.fsdp.trainers import saved_pair
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok, randomized, save_dcp
 
@@ -97,6 +101,26 @@ def test_any_architecture_goes_to_its_names_on_disk_and_back(tmp_path, name, wit
 def test_plain_classes_have_the_same_names_on_disk_and_in_memory(tmp_path, name):
     model, on_disk = saved_pair(tmp_path, getattr(transformers, name).config_class.model_type)
     assert_same_tensors(on_disk, model.state_dict())
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("name", PLAIN_CLASSES)
+def test_what_we_know_of_a_plain_class_is_what_transformers_says(tmp_path, name, tied):
+    model_type = getattr(transformers, name).config_class.model_type
+    model, _ = saved_pair(tmp_path, model_type, tie_word_embeddings=tied)
+    folder = Model(tmp_path / "origin")
+    ours, theirs = Origin(folder).architecture, Architecture(folder, trust_remote_code=False)
+    names = [*model.state_dict(), *model.model.state_dict(), "stranger.weight"]
+    modules = [module for module, _ in model.named_modules() if module]
+    questions = dict.fromkeys(["disk_name", "disk_names", "may_lack", "may_ignore"], list(model.state_dict()))
+    questions |= dict.fromkeys(["parameters_of", "is_transposed", "has_transposed_experts"], modules)
+    questions |= {"memory_name": names, "kept_in_float32": [BFLOAT16, FLOAT16]}
+
+    assert isinstance(ours, PlainArchitecture)
+    for fact in ("in_memory", "on_disk", "tied", "parameters"):
+        assert getattr(ours, fact) == getattr(theirs, fact), fact
+    for method, arguments in questions.items():
+        assert list(map(getattr(ours, method), arguments)) == list(map(getattr(theirs, method), arguments)), method
 
 
 @pytest.mark.parametrize("model_type", UNTIED_BY_DEFAULT)

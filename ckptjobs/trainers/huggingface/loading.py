@@ -6,10 +6,10 @@ from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.models.model import shapes_on_disk
 from ckptjobs.trainers.huggingface.config import has_mtp, is_mtp
 from ckptjobs.trainers.huggingface.folder import CONFIG
-from ckptjobs.trainers.huggingface.origin import HEAD, Origin, is_derived
+from ckptjobs.trainers.huggingface.origin import Origin, is_derived
+from ckptjobs.trainers.huggingface.plain import EMBEDDING, HEAD
 from ckptjobs.trainers.state import Tensors
 
-_EMBEDDING = "model.embed_tokens.weight"
 _FIX = f"Check that its {CONFIG} and its weights belong together."
 
 
@@ -27,7 +27,7 @@ def _is_past_the_layers(name: str, origin: Origin) -> bool:
 def in_memory(tensors: Tensors, origin: Origin, dropped: Collection[str] = ()) -> Tensors:
     """From names on disk. Experts are stacked, and tied weights are there under both names."""
     if origin.is_plain and _fits_its_family(tensors, origin):
-        return {HEAD: tensors[_EMBEDDING], **tensors}
+        return {HEAD: tensors[EMBEDDING], **tensors}
     model = origin.require_architecture()
     loaded, wanted = model.to_memory(tensors), model.in_memory
     for copy, kept in model.tied.items():

@@ -12,21 +12,18 @@ from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.lazy import Lazy, Shape, replaced
 from ckptjobs.models import fp8
+from ckptjobs.models.model import shapes_on_disk
 from ckptjobs.trainers.huggingface.config import sections
 from ckptjobs.trainers.huggingface.folder import CONFIG, Model
+from ckptjobs.trainers.huggingface.plain import HEAD, PLAIN_CLASSES, PlainArchitecture
 
 if TYPE_CHECKING:
     from ckptjobs.trainers.huggingface.architecture import Architecture
 
 RIGHT_ORIGIN = "Name the origin that this model was trained from."
-HEAD = "lm_head.weight"
 
 UNTIED_BY_DEFAULT = ("deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
 """Common model types whose weights are not tied unless the config says so, which spares us starting transformers."""
-
-PLAIN_CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-"""These have the same names on disk and in memory, keep nothing in float32, and tie nothing unless their config says
-so. Knowing that saves the seconds that transformers takes to start."""
 
 _TABLE = re.compile(r"(^|\.)(\w*inv_freq|position_ids|freqs_cis|masked_bias|causal_mask|(cos|sin)_cached)$")
 _PACKED = re.compile(
@@ -134,8 +131,12 @@ class Origin:
         return not words or len(tables - self.by_headers(with_packed=True).tied.keys()) > 1
 
     @cached_property
-    def architecture(self) -> "Architecture | None":
+    def architecture(self) -> "Architecture | PlainArchitecture | None":
         """None where transformers cannot build the model, but the origin has headers to go by."""
+        if self.is_plain and not self.vocab_size:
+            shapes = {name: tensor.shape for name, tensor in self.headers.items()}
+            if shapes == shapes_on_disk(self.config):
+                return PlainArchitecture(shapes)
         from ckptjobs.trainers.huggingface.architecture import Architecture
 
         try:
@@ -146,7 +147,7 @@ class Origin:
             self.undecided = refusal
             return None
 
-    def require_architecture(self) -> "Architecture":
+    def require_architecture(self) -> "Architecture | PlainArchitecture":
         if self.architecture is None:
             assert self.undecided
             raise self.undecided
