@@ -4,7 +4,6 @@ Memory is one block for each worker. Where the file system is slow, a block's re
 so even one large file is many streams.
 """
 
-import os
 import threading
 import time
 from collections import deque
@@ -23,7 +22,7 @@ from ckptjobs.core.outputs import Block, Output, blocks
 from ckptjobs.core.plan import File, Unit
 from ckptjobs.core.reader import BLOCK, REQUEST, Reader
 from ckptjobs.core.reads import Reads
-from ckptjobs.core.streams import Streams
+from ckptjobs.core.streams import CORES, Streams
 
 _ALIGN = 64
 _WORKERS_A_UNIT = 4  # writes to one file take turns in the kernel, so more workers need more files
@@ -118,7 +117,7 @@ class _Engine:
         workers = ThreadPoolExecutor(self._workers)
         try:
             for number in range(self._workers):
-                workers.submit(self._stopping_all, self._work, steps, number >= 2 * max(_cores(), 2))
+                workers.submit(self._stopping_all, self._work, steps, number >= 2 * max(CORES, 2))
             workers.shutdown()
             self._all_written.set()
             self._closers.shutdown()
@@ -217,12 +216,8 @@ class _Engine:
             self._reader.settle(records)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def default_workers() -> int:
-    return min(max(_cores(), 8), 16)
+    return min(max(CORES, 8), 16)
 
 
 def write(units: Sequence[Unit], destination: Destination, workers: int, advance: Callable[[int], None]) -> None:

@@ -4,10 +4,11 @@ import logging
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 log = logging.getLogger("ckptjobs")
 
-_NUMBER = re.compile(r"([0-9]+)")
+_NUMBER = re.compile(r"[0-9]+")
 
 
 class Refusal(Exception):
@@ -41,11 +42,14 @@ class Stopped(BaseException):
         self.signal = signal
 
 
+@lru_cache(1 << 12)
+def _with_padded_numbers(word: str) -> str:
+    return _NUMBER.sub(lambda number: f"\0{number[0].zfill(20)}\0", word)
+
+
 def natural(name: str) -> str:
     """A sort key under which layer 2 comes before layer 10."""
-    parts = _NUMBER.split(name)
-    parts[1::2] = [number.zfill(20) for number in parts[1::2]]
-    return "\0".join([*parts, "", name])
+    return f"{'.'.join(map(_with_padded_numbers, name.split('.')))}\0\0{name}"
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

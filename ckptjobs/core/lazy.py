@@ -4,7 +4,7 @@ Building one does no I/O and takes time that does not depend on its size. Buffer
 """
 
 import mmap
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -50,7 +50,7 @@ def _slices(start: Shape, shape: Shape) -> tuple[slice, ...]:
     return tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))
 
 
-def _window(array: Array, start: Shape, shape: Shape) -> Array:
+def window(array: Array, start: Shape, shape: Shape) -> Array:
     return array if shape == array.shape else array[_slices(start, shape)]
 
 
@@ -112,7 +112,9 @@ def _lies_within(start: Shape, shape: Shape, whole: Shape) -> bool:
     return all(0 <= a <= a + n <= size for a, n, size in zip(start, shape, whole, strict=True))
 
 
-class Lazy(ABC):
+class Lazy:
+    """No `ABC`, whose `isinstance` is several times slower."""
+
     __slots__ = ("dtype", "shape")
     dtype: DType
     shape: Shape
@@ -197,7 +199,7 @@ class Held(Lazy):
         self.array, self.dtype, self.shape = array.view(dtype.raw), dtype, array.shape
 
     def fill(self, start: Shape, out: Array, reader: Reader) -> None:
-        assign(out, _window(self.array, start, out.shape))
+        assign(out, window(self.array, start, out.shape))
 
 
 class Computed(Lazy):
@@ -210,7 +212,7 @@ class Computed(Lazy):
 
     def fill(self, start: Shape, out: Array, reader: Reader) -> None:
         for corner, shape in regions(out.shape, _COMPUTED_AT_ONCE):
-            self.compute(tuple(map(int.__add__, start, corner)), _window(out, corner, shape), reader)
+            self.compute(tuple(map(int.__add__, start, corner)), window(out, corner, shape), reader)
 
     def request(self, start: Shape, out: Array, reads: Reads) -> None:
         if out.size * 4 <= _COMPUTED_AT_ONCE:  # so small that many at once take little memory
@@ -355,8 +357,8 @@ class _Joined(Moved):
         while position < stop:
             index = bisect_right(edges, position) - 1
             end = min(edges[index + 1], stop)
-            window = out if end - position == stop - first else along(out, axis, position - first, end - first)
-            self.parts[index].request(replaced(start, axis, position - edges[index]), window, reads)
+            part = out if end - position == stop - first else along(out, axis, position - first, end - first)
+            self.parts[index].request(replaced(start, axis, position - edges[index]), part, reads)
             position = end
 
     def crop(self, start: Shape, shape: Shape) -> Lazy:
@@ -389,7 +391,7 @@ class _Taken(Moved):
                 self.source.request(replaced(start, axis, int(wanted[first])), along(out, axis, first, stop), reads)
             return
         for corner, shape in regions(out.shape, _SORTED_AT_ONCE // out.itemsize):
-            self._sort(tuple(map(int.__add__, start, corner)), _window(out, corner, shape), reads.reader)
+            self._sort(tuple(map(int.__add__, start, corner)), window(out, corner, shape), reads.reader)
 
     def _sort(self, start: Shape, out: Array, reader: Reader) -> None:
         """For many short runs, as in a rotary reordering: read each cluster of nearby rows once."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ckptjobs.core.dtypes import Array
 from ckptjobs.core.reader import REQUEST, Reader
@@ -12,6 +12,7 @@ from ckptjobs.core.sources import Record
 _GAP = 1024  # bytes between two reads, such as a zip record's header, that are cheaper to read than to skip
 _MOST_MERGED = 256  # each takes up to two of the 1,024 buffers that one request may have
 
+T = TypeVar("T")
 Use = Callable[[Array], None]
 
 
@@ -33,6 +34,7 @@ class Reads:
         self._spans: dict[tuple[Record, int, int], list[Use]] = {}
         self._calls: dict[Callable[[], object], None] = {}
         self._later: list[Callable[[], None]] = []
+        self._collected: dict[Callable[[list[Any], Reads], None], list[Any]] = {}
 
     def into(self, record: Record, start: int, out: memoryview) -> None:
         """Fill `out` from byte `start` of the record."""
@@ -53,8 +55,15 @@ class Reads:
         if then:
             self._later.append(then)
 
+    def collect(self, wish: T, ask: "Callable[[list[T], Reads], None]") -> None:
+        """Hand `ask` all its wishes at once, before any read, so that it can choose how to read them."""
+        self._collected.setdefault(ask, []).append(wish)
+
     def run(self) -> None:
-        while self._wanted or self._calls:
+        while self._wanted or self._calls or self._collected:
+            collected, self._collected = self._collected, {}
+            for ask, wishes in collected.items():
+                ask(wishes, self)
             requests, later = list(self._calls), self._later
             requests += [partial(self._read, merged) for merged in _merged(self._wanted)]
             self._wanted, self._spans, self._calls, self._later = [], {}, {}, []

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from ckptjobs.core import limits, storage
 from ckptjobs.core.errors import Refusal, in_units, some
@@ -17,6 +17,9 @@ from ckptjobs.core.streams import overlapped
 RESTORE = "Wait for the save to finish, copy the file again, or choose another iteration."
 
 _watched: ContextVar[list["SourceFile"] | None] = ContextVar("watched", default=None)
+_parsed: ContextVar[dict[object, Any] | None] = ContextVar("parsed", default=None)
+
+T = TypeVar("T")
 
 
 class SourceFile:
@@ -65,11 +68,23 @@ class Record:
 def watching() -> Iterator[list[SourceFile]]:
     """Collect each `SourceFile` that this thread makes, or a call that it has `overlapped`."""
     files: list[SourceFile] = []
-    token = _watched.set(files)
+    watched, parsed = _watched.set(files), _parsed.set({})
     try:
         yield files
     finally:
-        _watched.reset(token)
+        _watched.reset(watched)
+        _parsed.reset(parsed)
+
+
+def parsed_once(path: Path, parse: Callable[[SourceFile], T]) -> T:
+    """Inside `watching()`, where a later change would show, a file that is both source and origin is parsed once."""
+    parsed = _parsed.get()
+    if parsed is None:
+        return parse(SourceFile(path))
+    if (path, parse) not in parsed:
+        parsed[path, parse] = parse(SourceFile(path))
+    found: T = parsed[path, parse]
+    return found
 
 
 def require_unchanged(files: Iterable[SourceFile]) -> None:

@@ -3,6 +3,7 @@
 On Lustre, GPFS and NFS only many streams together are fast. On a local disk they would only fight for the cores.
 """
 
+import os
 import threading
 import time
 from collections import deque
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -22,17 +23,23 @@ _WAITED = 0.002
 """A call that spends more seconds than this off the processor has waited."""
 _WEIGHT = 0.25  # of the latest call in the share of calls that waited
 
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_BUSY = 0.4 * max(CORES, 2)
+"""While the process uses so many cores, a wait may be for the GIL, a core or a file's lock, and proves nothing."""
+
 _helpers = ThreadPoolExecutor(MOST, "stream")
 
 
-def _seconds_off_processor() -> float:
-    return time.perf_counter() - time.thread_time()
+class _Clocks(NamedTuple):
+    wall: float
+    thread: float
+    process: float
 
 
 class _Calls(Generic[T, R]):
     """Any thread takes the next. After an error, none is begun."""
 
-    def __init__(self, function: Callable[[T], R], items: Iterable[T], note: Callable[[bool], None]) -> None:
+    def __init__(self, function: Callable[[T], R], items: Iterable[T], note: Callable[[_Clocks], None]) -> None:
         self._function, self._note = function, note
         self.todo = deque(enumerate(items))
         self.results: list[Any] = [None] * len(self.todo)
@@ -45,13 +52,13 @@ class _Calls(Generic[T, R]):
             index, item = self.todo.popleft()
         except IndexError:
             return False
-        before = _seconds_off_processor()
+        before = _Clocks(time.perf_counter(), time.thread_time(), time.process_time())
         try:
             self.results[index] = self._function(item)
         except BaseException as error:
             self.errors[index] = error
             self.todo.clear()
-        self._note(_seconds_off_processor() - before > _WAITED)
+        self._note(before)
         return True
 
     def help(self) -> None:
@@ -100,7 +107,12 @@ class Streams:
             raise min(in_order, key=lambda error: isinstance(error, Exception))  # a signal comes before any error
         return calls.results
 
-    def _note(self, waited: bool) -> None:
+    def _note(self, before: _Clocks) -> None:
+        """Once there are many streams, they may keep the process busy themselves."""
+        seconds = time.perf_counter() - before.wall
+        waited = seconds > _WAITED and seconds - (time.thread_time() - before.thread) > _WAITED
+        if waited and not self.slow:
+            waited = time.process_time() - before.process < _BUSY * seconds
         self._share_that_waited += _WEIGHT * (waited - self._share_that_waited)
 
 

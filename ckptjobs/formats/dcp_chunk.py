@@ -1,12 +1,13 @@
 """One chunk of a DCP tensor: a `torch.save` archive inside a data file."""
 
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from math import prod
 
 import numpy as np
 
 from ckptjobs.core.dtypes import Array, DType
-from ckptjobs.core.lazy import Held, Lazy, Moved, Shape
+from ckptjobs.core.lazy import Moved, Shape, assign, window
 from ckptjobs.core.reader import REQUEST, Reader, require_crc
 from ckptjobs.core.reads import Reads
 from ckptjobs.core.sources import Record, SourceFile
@@ -29,17 +30,27 @@ class Chunk(Moved):
         return Record(self._file, self._start, self._size, name=self._name)
 
     def request(self, start: Shape, out: Array, reads: Reads) -> None:
-        reader = reads.reader
         if self._stored:
-            return self._stored.request(start, out, reads)
-        if self._size <= REQUEST and out.shape == self.shape:
-            return reads.span(self._where, 0, self._size, partial(self._unpack_into, out, reader))
-        item = None
-        if self._size <= REQUEST:
-            item = reader.shelf.item(self, self._size, partial(self._read_whole, reader), out.size / prod(self.shape))
-        if item:
-            return reads.call(item.value, lambda: item.value().request(start, out, reads))
-        return reads.call(partial(self._open, reader), partial(self.request, start, out, reads))
+            self._stored.request(start, out, reads)
+        elif self._size <= REQUEST:
+            reads.collect((start, out), self._request_of_small)
+        else:
+            self._open_and_request(start, out, reads)
+
+    def _request_of_small(self, wishes: list[tuple[Shape, Array]], reads: Reads) -> None:
+        """Ranks that are written side by side want all of it between them. Otherwise the rest waits on the shelf."""
+        reader = reads.reader
+        share = sum([out.size for _, out in wishes]) / prod(self.shape)
+        if share >= 1:
+            reads.span(self._where, 0, self._size, partial(self._unpack, wishes, reader))
+        elif item := reader.shelf.item(self, self._size, partial(self._read_whole, reader), share):
+            reads.call(item.value, lambda: _hand_out(item.value(), wishes))
+        else:
+            for start, out in wishes:
+                self._open_and_request(start, out, reads)
+
+    def _open_and_request(self, start: Shape, out: Array, reads: Reads) -> None:
+        reads.call(partial(self._open, reads.reader), partial(self.request, start, out, reads))
 
     def _open(self, reader: Reader) -> None:
         with reader.once(self):  # one record for all threads, or its CRC would be summed in halves
@@ -47,30 +58,50 @@ class Chunk(Moved):
 
     def _parse(self, bytes_at: zips.BytesAt, reader: Reader) -> Stored:
         found = torch_file.read_tensor(self._where, bytes_at, reader.notes, self.shape)
-        if found.dtype is self.dtype and found.shape == self.shape:
-            return found
-        long_axes = [(size, stride) for size, stride in zip(found.shape, found.strides, strict=True) if size != 1]
-        if found.dtype is not self.dtype or [size for size, _ in long_axes] != [n for n in self.shape if n != 1]:
+        return Stored(found.record, self.dtype, self.shape, self._strides_in(found), found.offset)
+
+    def _strides_in(self, found: Stored) -> Shape:
+        """The index may give it more axes of size 1 than its pickle does, or fewer."""
+        strides = _strides_for(self.shape, found.shape, found.strides)
+        if found.dtype is not self.dtype or strides is None:
             raise self._file.damaged(f"{self._name} is {found}, but .metadata says {self}")
-        strides = tuple([1 if size == 1 else long_axes.pop(0)[1] for size in self.shape])
-        return Stored(found.record, self.dtype, self.shape, strides, found.offset)
+        return strides
 
     def _values_in(self, archive: Array, reader: Reader) -> Array:
-        def bytes_at(file: SourceFile, position: int, size: int) -> bytes:
-            return archive[position - self._start : position - self._start + size].tobytes()
-
-        found = self._parse(bytes_at, reader)
-        record, size = found.record, self.dtype.size
-        data = archive[record.start - self._start :][: record.size]
-        require_crc(record, data.data)
-        strides = [stride * size for stride in found.strides]
-        values: Array = np.ndarray(self.shape, self.dtype.raw, data, found.offset * size, strides)
+        view = archive.data
+        known = torch_file.pattern_for(self._size, self.shape, reader.notes)
+        if known and view[: len(known.head)].tobytes() == known.head:
+            found, first = known.tensor, len(known.head)
+            crc = int.from_bytes(view[known.crc_at : known.crc_at + 4], "little")
+        else:
+            found = self._parse(lambda _, at, size: view[at - self._start :][:size].tobytes(), reader)
+            first, crc = found.record.start - self._start, found.record.crc
+        strides = [stride * self.dtype.size for stride in self._strides_in(found)]
+        data = view[first : first + found.record.size]
+        require_crc(Record(self._file, self._start + first, len(data), crc, self._name), data)
+        values: Array = np.ndarray(self.shape, self.dtype.raw, data, found.offset * self.dtype.size, strides)
         return values
 
-    def _unpack_into(self, out: Array, reader: Reader, archive: Array) -> None:
-        out[...] = self._values_in(archive, reader)
+    def _unpack(self, wishes: Sequence[tuple[Shape, Array]], reader: Reader, archive: Array) -> None:
+        _hand_out(self._values_in(archive, reader), wishes)
 
-    def _read_whole(self, reader: Reader) -> Lazy:
+    def _read_whole(self, reader: Reader) -> Array:
         archive = np.empty(self._size, np.uint8)
         reader.fill(self._file, self._start, [archive.data])
-        return Held(self._values_in(archive, reader), self.dtype)
+        return self._values_in(archive, reader)
+
+
+@lru_cache(1 << 10)
+def _strides_for(shape: Shape, saved_shape: Shape, saved_strides: Shape) -> Shape | None:
+    """None unless the shapes differ only in axes of size 1."""
+    if shape == saved_shape:
+        return saved_strides
+    long_axes = [(size, stride) for size, stride in zip(saved_shape, saved_strides, strict=True) if size != 1]
+    if [size for size, _ in long_axes] != [size for size in shape if size != 1]:
+        return None
+    return tuple([1 if size == 1 else long_axes.pop(0)[1] for size in shape])
+
+
+def _hand_out(values: Array, wishes: Sequence[tuple[Shape, Array]]) -> None:
+    for start, out in wishes:
+        assign(out, window(values, start, out.shape))

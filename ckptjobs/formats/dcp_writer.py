@@ -1,6 +1,7 @@
 """Laying out a PyTorch distributed checkpoint, which `dcp.load` reshards onto any ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from ckptjobs.core.lazy import Lazy, Shape, regions
@@ -21,6 +22,11 @@ Cut = Callable[[str, Lazy], Iterable[tuple[Shape, Shape]]]
 
 def by_rows(name: str, tensor: Lazy) -> Iterator[tuple[Shape, Shape]]:
     return regions(tensor.shape, _CHUNK_BYTES // tensor.dtype.size)
+
+
+@cache
+def _data_file(number: int) -> str:
+    return f"__{number}_0.distcp"
 
 
 def _properties(tensor: Lazy) -> Foreign:
@@ -62,6 +68,7 @@ def files(
     places: dict[Foreign, Foreign] = {}
 
     archives: dict[object, tuple[list[Part], int]] = {}
+    size_object = cache(Size)  # the index then spells equal ones once
 
     def store(tree: Any, **key: Any) -> None:
         kind = (tree.dtype, tree.shape) if isinstance(tree, Lazy) else id(tree)
@@ -75,7 +82,7 @@ def files(
             ends.append(0)
         number = (key["index"] or 0) if ranks else len(contents) - 1
         contents[number] += parts
-        place = {"relative_path": f"__{number}_0.distcp", "offset": ends[number], "length": size}
+        place = {"relative_path": _data_file(number), "offset": ends[number], "length": size}
         places[instance(_METADATA, "MetadataIndex", key)] = instance(
             "torch.distributed.checkpoint.filesystem", "_StorageInfo", place
         )
@@ -84,8 +91,9 @@ def files(
     for name, tensor in tensors.items():
         chunks = []
         for index, (offsets, shape) in enumerate(cut(name, tensor)):
-            store(tensor.crop(offsets, shape), fqn=name, index=index, offset=Size(offsets))
-            chunks.append(instance(_METADATA, "ChunkStorageMetadata", {"offsets": Size(offsets), "sizes": Size(shape)}))
+            corner = size_object(offsets)
+            store(tensor.crop(offsets, shape), fqn=name, index=index, offset=corner)
+            chunks.append(instance(_METADATA, "ChunkStorageMetadata", {"offsets": corner, "sizes": size_object(shape)}))
         fields = {"properties": _properties(tensor), "size": Size(tensor.shape), "chunks": chunks}
         entries[name] = instance(_METADATA, "TensorStorageMetadata", fields)
     for name, tree in (objects or {}).items():
@@ -101,4 +109,4 @@ def files(
     }
     index_bytes = pickles.dumps_quickly(instance(_METADATA, "Metadata", metadata), _classes(tensors.values()))
     index_file = File(folder + dcp.INDEX, [index_bytes])
-    return [*(File(f"{folder}__{number}_0.distcp", parts) for number, parts in enumerate(contents)), index_file]
+    return [*(File(folder + _data_file(number), parts) for number, parts in enumerate(contents)), index_file]

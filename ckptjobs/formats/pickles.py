@@ -86,7 +86,7 @@ def _inner_class(outer: type[Foreign], name: str) -> type[Foreign]:
 
 def instance(module: str, name: str, state: Any) -> Foreign:
     """An object that loads as an instance of the class with this state, which for most classes is their attributes."""
-    made = Foreign.__new__(named(module, name))
+    made = object.__new__(named(module, name))
     made.state = state
     return made
 
@@ -246,6 +246,16 @@ def loads(
         raise file.damaged(f"its pickle is damaged ({type(error).__name__}: {str(error)[:200]})") from None
 
 
+def _reduced(value: object) -> Any:
+    if isinstance(value, Size):
+        return named("torch", "Size"), (tuple(value),)
+    if isinstance(value, _Ordered):
+        return OrderedDict, (), value.state, None, iter(value.items())
+    if isinstance(value, type) and issubclass(value, Foreign) and value.lookup:
+        return value.lookup
+    return NotImplemented
+
+
 class _Pickler(pickle._Pickler):
     """The pickler written in Python, as only that one can write a name that it cannot import."""
 
@@ -261,14 +271,8 @@ class _Pickler(pickle._Pickler):
         return self.memoize(obj)
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Size):
-            return named("torch", "Size"), (tuple(obj),)
-        if isinstance(obj, _Ordered):
-            return OrderedDict, (), obj.state, None, iter(obj.items())
-        if isinstance(obj, type) and issubclass(obj, Foreign) and obj.lookup:
-            return obj.lookup
         if not isinstance(obj, Foreign):
-            return NotImplemented
+            return _reduced(obj)
         call: tuple[Any, ...] = obj.maker, obj.args
         if obj.maker is None and obj.keywords:
             call = copyreg.__newobj_ex__, (type(obj), obj.args, obj.keywords)  # type: ignore[attr-defined]

@@ -1,9 +1,10 @@
 """One safetensors file: a JSON header that gives each tensor's dtype, shape and byte range, then the bytes."""
 
-import json
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii
 from math import gcd, prod
 from operator import attrgetter
 from pathlib import Path
@@ -11,10 +12,10 @@ from typing import Any
 
 from ckptjobs.core import dtypes, limits
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy, shared
+from ckptjobs.core.lazy import Lazy, Shape, shared
 from ckptjobs.core.plan import File
 from ckptjobs.core.reader import Reader
-from ckptjobs.core.sources import Record, SourceFile, parse_json
+from ckptjobs.core.sources import Record, SourceFile, parse_json, parsed_once
 from ckptjobs.core.stored import Stored, checked_shape
 
 _CUT_SHORT = "cut short"
@@ -23,8 +24,8 @@ _SMALL = 64 << 10
 
 @dataclass(frozen=True)
 class Contents:
-    tensors: dict[str, Lazy]
-    metadata: dict[str, Any]
+    tensors: Mapping[str, Lazy]
+    metadata: Mapping[str, Any]
 
 
 def _compact(entry: dict[str, Any]) -> Any:
@@ -65,7 +66,10 @@ def parse(header: bytes, file: SourceFile) -> Contents:
 
 
 def read(path: Path) -> Contents:
-    file = SourceFile(path)
+    return parsed_once(path, _read)
+
+
+def _read(file: SourceFile) -> Contents:
     with Reader() as reader:
         length = int.from_bytes(reader.bytes_at(file, 0, 8), "little")
         if length > limits.JSON_BYTES:
@@ -80,6 +84,11 @@ def is_cut_short(path: Path) -> bool:
     except Refusal as refusal:
         return _CUT_SHORT in refusal.cause
     return False
+
+
+@lru_cache(1 << 8)
+def _kind(code: str, shape: Shape) -> str:
+    return f'"dtype":"{code}","shape":[{",".join(map(str, shape))}]'
 
 
 def file(name: str, tensors: Mapping[str, Lazy]) -> File:
@@ -97,7 +106,7 @@ def file(name: str, tensors: Mapping[str, Lazy]) -> File:
         if tensor.dtype.code is None:
             raise Refusal(key, f"safetensors cannot hold its dtype, {tensor.dtype}", "Leave it out with --drop.")
         start, end = end, end + tensor.nbytes
-        kind = f'"dtype":"{tensor.dtype.code}","shape":[{",".join(map(str, tensor.shape))}]'
-        header += f',{json.dumps(key)}:{{{kind},"data_offsets":[{start},{end}]}}'.encode()
+        kind = _kind(tensor.dtype.code, tensor.shape)
+        header += f',{encode_basestring_ascii(key)}:{{{kind},"data_offsets":[{start},{end}]}}'.encode()
     header += b"}" + b" " * (-(9 + len(header)) % 64)
     return File(name, [len(header).to_bytes(8, "little") + header, *map(tensors.__getitem__, ordered)])

@@ -162,7 +162,7 @@ def read_record(where: Record, reader: Reader) -> TorchFile:
     return TorchFile(_tree(data, where.file, lambda key, size: archive.record(f"data/{key}")), _protocol(data))
 
 
-class _Pattern(NamedTuple):
+class Pattern(NamedTuple):
     """An archive of one tensor that has been parsed."""
 
     head: bytes
@@ -171,13 +171,16 @@ class _Pattern(NamedTuple):
     tensor: Stored
 
 
+def pattern_for(size: int, like_shape: Shape, patterns: Mapping[Hashable, Any]) -> Pattern | None:
+    return patterns.get((size, like_shape))
+
+
 def read_tensor(where: Record, bytes_at: zips.BytesAt, patterns: dict[Hashable, Any], like_shape: Shape = ()) -> Stored:
     """An archive of one tensor. One of the same size and head as an earlier one differs only in data and CRC.
 
     `like_shape` keeps apart the patterns of tensors that are equally large.
     """
-    kind = where.size, like_shape
-    known: _Pattern | None = patterns.get(kind)
+    known = pattern_for(where.size, like_shape, patterns)
     if known and bytes_at(where.file, where.start, len(known.head)) == known.head:
         crc, like = int.from_bytes(bytes_at(where.file, where.start + known.crc_at, 4), "little"), known.tensor
         record = Record(where.file, where.start + len(known.head), like.record.size, crc, where.name)
@@ -194,7 +197,7 @@ def read_tensor(where: Record, bytes_at: zips.BytesAt, patterns: dict[Hashable, 
     length = tensor.record.start - where.start
     if len(names) == 1 and archive.entries["data.pkl"].offset < length <= _LONGEST_HEAD:
         head = bytes_at(where.file, where.start, length)
-        patterns[kind] = _Pattern(head, archive.entries[names[0]].crc_at, tensor)
+        patterns[where.size, like_shape] = Pattern(head, archive.entries[names[0]].crc_at, tensor)
     return tensor
 
 

@@ -20,6 +20,7 @@ _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _END = struct.Struct("<4s4H2IH")
 _END64 = struct.Struct("<4sQ2H2I4Q")
 _LOCATOR = struct.Struct("<4sIQI")
+_CRC_IN_CENTRAL = 16
 _FULL = 0xFFFFFFFF
 _PEEK = 1024  # the head and the tail of a DCP chunk's archive hold all its headers
 _LONGEST_PEEK = 32 << 10
@@ -92,7 +93,7 @@ class Archive:
             name = data[at + _CENTRAL.size : extra].partition(b"/")[2].decode("latin-1")
             sizes = fields[9], fields[8], fields[16]
             size, packed, offset = _widened(sizes, data[extra : extra + fields[11]]) if _FULL in sizes else sizes
-            entries[name] = _Entry(offset, size, packed, fields[7], fields[4], start + at + 16)
+            entries[name] = _Entry(offset, size, packed, fields[7], fields[4], start + at + _CRC_IN_CENTRAL)
             at = extra + fields[11] + fields[12]
         return entries
 
@@ -188,30 +189,30 @@ def _wide_field(*values: int) -> bytes:
     return struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide)
 
 
-def _closing_size(records: Sequence[_Placed]) -> int:
-    rows = (_CENTRAL.size + len(name) + len(_wide_field(size, size, offset)) for name, offset, size, _ in records)
-    return sum(rows) + _END64.size + _LOCATOR.size + _END.size
-
-
-def _closing(records: Sequence[_Placed], start: int, crcs: Sequence[int]) -> bytes:
-    """The central directory and the end records. `crcs` ends with those of this archive's tensors."""
-    tensors = iter(crcs[len(crcs) - sum(record.crc is None for record in records) :])
-    rows = []
+def _closing(records: Sequence[_Placed], start: int) -> Part:
+    """The central directory and the end records."""
+    data, blanks = bytearray(), []
     for name, offset, size, crc in records:
+        if crc is None:
+            blanks.append(len(data) + _CRC_IN_CENTRAL)
         extra, narrow = _wide_field(size, size, offset), min(size, _FULL)
-        sums = next(tensors) if crc is None else crc, narrow, narrow
         lengths = len(name), len(extra), 0, 0, 0, 0, min(offset, _FULL)
-        rows.append(_CENTRAL.pack(b"PK\x01\x02", 45, 45, _FLAGS, 0, 0, _DATE, *sums, *lengths) + name + extra)
-    count, length = len(rows), sum(map(len, rows))
+        data += _CENTRAL.pack(b"PK\x01\x02", 45, 45, _FLAGS, 0, 0, _DATE, crc or 0, narrow, narrow, *lengths)
+        data += name + extra
+    count, length = len(records), len(data)
     few = min(count, 0xFFFF)
-    return b"".join(
-        [
-            *rows,
-            _END64.pack(b"PK\x06\x06", _END64.size - 12, 45, 45, 0, 0, count, count, length, start),
-            _LOCATOR.pack(b"PK\x06\x07", 0, start + length, 1),
-            _END.pack(b"PK\x05\x06", 0, 0, few, few, length, min(start, _FULL), 0),
-        ]
-    )
+    data += _END64.pack(b"PK\x06\x06", _END64.size - 12, 45, 45, 0, 0, count, count, length, start)
+    data += _LOCATOR.pack(b"PK\x06\x07", 0, start + length, 1)
+    data += _END.pack(b"PK\x05\x06", 0, 0, few, few, length, min(start, _FULL), 0)
+    return Trailer(len(data), partial(_with_crcs, bytes(data), blanks)) if blanks else bytes(data)
+
+
+def _with_crcs(closing: bytes, blanks: Sequence[int], crcs: Sequence[int]) -> bytes:
+    """`crcs` ends with those of this archive's tensors."""
+    data = bytearray(closing)
+    for at, crc in zip(blanks, crcs[-len(blanks) :], strict=True):
+        data[at : at + 4] = crc.to_bytes(4, "little")
+    return bytes(data)
 
 
 def archive(records: Sequence[tuple[str, bytes | Lazy]]) -> list[Part]:
@@ -233,4 +234,14 @@ def archive(records: Sequence[tuple[str, bytes | Lazy]]) -> list[Part]:
             parts += [header, content, Trailer(len(descriptor), partial(_descriptor, record))]
         placed.append(record)
         position += len(header) + size + len(descriptor)
-    return [*parts, Trailer(_closing_size(placed), partial(_closing, placed, position))]
+    return _with_bytes_joined([*parts, _closing(placed, position)])
+
+
+def _with_bytes_joined(parts: Sequence[Part]) -> list[Part]:
+    joined: list[Part] = []
+    for part in parts:
+        if joined and isinstance(part, bytes) and isinstance(joined[-1], bytes):
+            joined[-1] += part
+        else:
+            joined.append(part)
+    return joined

@@ -112,7 +112,7 @@ def test_what_we_know_of_a_plain_class_is_what_transformers_says(tmp_path, name,
     ours, theirs = Origin(folder).architecture, Architecture(folder, trust_remote_code=False)
     names = [*model.state_dict(), *model.model.state_dict(), "stranger.weight"]
     modules = [module for module, _ in model.named_modules() if module]
-    questions = dict.fromkeys(["disk_name", "disk_names", "may_lack", "may_ignore"], list(model.state_dict()))
+    questions = dict.fromkeys(["disk_name", "disk_names", "may_lack", "may_ignore"], tuple(model.state_dict()))
     questions |= dict.fromkeys(["parameters_of", "is_transposed", "has_transposed_experts"], modules)
     questions |= {"memory_name": names, "kept_in_float32": [BFLOAT16, FLOAT16]}
 
