@@ -1,10 +1,12 @@
 """What a conversion asks of a slow file system: how many requests, for how many bytes, and how many at once."""
 
+import math
 import os
 import threading
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -153,7 +155,42 @@ def test_ranks_are_split_and_joined_in_one_pass_each(tmp_path, monkeypatch):
     assert_same_tensors(hf_weights(tmp_path / "out"), model.state_dict())
 
 
-def test_calls_that_wait_overlap_and_their_files_are_watched(tmp_path):
+def test_small_chunks_that_ranks_share_are_read_together_and_once(tmp_path, monkeypatch):
+    want = {f"experts.{number:03}": noise(64 + number % 2, 512) for number in range(256)}
+    tensors = dcp.Contents(save_dcp(want, tmp_path / "in"))
+    halves = [{name: tensor.chunk(2, 1)[rank] for name, tensor in tensors.items()} for rank in range(2)]
+    ranks = [torch_file.file(f"{rank}.pt", half) for rank, half in enumerate(halves)]
+    reads = Requests(monkeypatch, "preadv")
+    engine.write([ranks], Folder(tmp_path), 8, lambda count: None)
+    for rank in range(2):
+        assert_same_tensors(torch.load(tmp_path / f"{rank}.pt"), {n: t.chunk(2, 1)[rank] for n, t in want.items()})
+    assert reads.count <= 2 * sum(tensor.nbytes for tensor in want.values()) // REQUEST
+    assert reads.passes_over(tmp_path / "in") <= 1
+
+
+def test_a_folder_that_is_its_own_origin_has_its_header_read_once(tmp_path, monkeypatch):
+    tiny_model().save_pretrained(tmp_path / "hf")
+    weights = tmp_path / "hf" / "model.safetensors"
+    reads = Requests(monkeypatch, "preadv")
+    ok("hf-to-megatron", input_dir=tmp_path / "hf", output_dir=tmp_path / "out", dry_run=True)
+    assert reads.bytes[weights] == 8 + int.from_bytes(weights.read_bytes()[:8], "little")
+
+
+@pytest.mark.parametrize(("cores_in_use", "is_slow"), [(0, True), (streams.CORES + 1, False)])
+def test_a_wait_while_other_threads_work_is_not_blamed_on_the_file_system(monkeypatch, cores_in_use, is_slow):
+    waits = []
+    clocks = SimpleNamespace(
+        perf_counter=lambda: float(sum(waits)), thread_time=float, process_time=lambda: sum(waits) * cores_in_use
+    )
+    monkeypatch.setattr(streams, "time", clocks)
+    calls = streams.Streams()
+    for _ in range(10):
+        calls.map(waits.append, [LATENCY])
+    assert calls.slow is is_slow
+
+
+def test_calls_that_wait_overlap_and_their_files_are_watched(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "_BUSY", math.inf)  # torch's threads may still be spinning
     paths = [tmp_path / str(number) for number in range(9)]
     write([File(path.name, [b"x"]) for path in paths], tmp_path)
     all_but_the_first = threading.Barrier(8, timeout=30)

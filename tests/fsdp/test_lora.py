@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import json
 import shutil
+import subprocess
+import sys
 
 import peft
 import pytest
@@ -17,6 +19,7 @@ from tests.helpers import (
     randomized,
     save_dcp,
     tiny_model,
+    words,
 )
 
 TOKENS = torch.arange(3, 17)[None]
@@ -63,6 +66,16 @@ def trained(root, kind):
 
 def assert_logits(loaded, model, atol=1e-5):
     torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits, atol=atol, rtol=0)
+
+
+def test_a_merge_into_a_plain_class_imports_neither_torch_nor_transformers(tmp_path):
+    model = trained(tmp_path, "plain")
+    folders = {"input_dir": save_dcp(model.state_dict(), tmp_path / "in"), "output_dir": tmp_path / "out"}
+    line = words("fsdp-to-hf", **folders, origin_hf_dir=tmp_path / "origin", lora="merge", lora_alpha=7)
+    script = f"import sys; from ckptjobs.cli import main; assert not main({line!r});"
+    script += "assert not {'torch', 'transformers'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+    assert_logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), model)
 
 
 @pytest.mark.parametrize("mode", ["merge", "adapter"])
