@@ -18,13 +18,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.outputs import Block, Output, blocks
+from ckptjobs.core.outputs import PAGE, Block, Output, blocks
 from ckptjobs.core.plan import File, Unit
 from ckptjobs.core.reader import BLOCK, REQUEST, Reader
 from ckptjobs.core.reads import Reads
 from ckptjobs.core.streams import CORES, Streams
 
-_ALIGN = 64
 _WORKERS_A_UNIT = 4  # writes to one file take turns in the kernel, so more workers need more files
 _PATIENCE, _GLANCE = 1.0, 0.02  # seconds
 
@@ -83,19 +82,21 @@ class _Slot:
         self._buffer = np.empty(BLOCK + BLOCK // 16, np.uint8)
 
     def fill(self, blocks: Sequence[Block | None], reader: Reader) -> list[memoryview]:
-        needed = sum(block.size + 2 * _ALIGN for block in blocks if block)
+        """For each block, the bytes from the start of its first page."""
+        needed = PAGE + sum(block.size + 2 * PAGE for block in blocks if block)
         if needed > self._buffer.size:
             self._buffer = np.empty(needed, np.uint8)
+        buffer, view, address = self._buffer, self._buffer.data, self._buffer.ctypes.data
         filled, at, reads = [], 0, Reads(reader)
-        for block in blocks:
-            position, total, pieces = block or (0, 0, [])
-            at += (position - at) % _ALIGN  # what is aligned in the file is aligned in memory
-            filled.append(self._buffer.data[at : at + total])
-            for part, size, start, shape, _ in pieces:
+        for block in filter(None, blocks):
+            first = at + -(address + at) % PAGE
+            at = first + block.lead
+            filled.append(view[first : at + block.size])
+            for part, size, start, shape in block.pieces:
                 if isinstance(part, bytes):
-                    self._buffer.data[at : at + size] = part
+                    view[at : at + size] = part
                 elif size and isinstance(part, Lazy):
-                    part.request(start, np.ndarray(shape, part.dtype.raw, self._buffer, at), reads)
+                    part.request(start, np.ndarray(shape, part.dtype.raw, buffer, at), reads)
                 at += size
         reads.run()
         return filled
@@ -104,7 +105,7 @@ class _Slot:
 class _Engine:
     def __init__(self, destination: Destination, workers: int, advance: Callable[[int], None], reader: Reader) -> None:
         self._destination, self._workers, self._advance, self._reader = destination, workers, advance, reader
-        self._writes = Streams()
+        self._writes, self._direct_writes = Streams(), Streams()
         self._lock = threading.Lock()
         self._errors: list[BaseException] = []
         self._stopped, self._all_taken, self._all_written = threading.Event(), threading.Event(), threading.Event()
@@ -162,9 +163,8 @@ class _Engine:
             step.turn.wait()
         if self._stopped.is_set():
             return
-        filled = [(o, block, data) for o, block, data in zip(draft.outputs, step.blocks, buffers, strict=True) if block]
-        for output, block, data in filled:
-            output.sum(block, data)
+        going_on = [(output, block) for output, block in zip(draft.outputs, step.blocks, strict=True) if block]
+        filled = [(o, block, o.sum(block, pages)) for (o, block), pages in zip(going_on, buffers, strict=True)]
         step.summed.set()
         self._write(filled)
         with self._lock:
@@ -180,12 +180,15 @@ class _Engine:
         return output
 
     def _write(self, filled: Sequence[tuple[Output, Block, memoryview]]) -> None:
+        """A direct write always waits, and the kernel splits it into as many requests as the disk wants."""
+        direct = any(output.is_direct for output, _, _ in filled)
+        most = 2 * BLOCK if direct else REQUEST
         requests = [
-            (output, block.position + at, data[at : at + REQUEST])
-            for output, block, data in filled
-            for at in range(0, block.size, REQUEST)
+            (output, block.position - block.lead + at, pages[at : at + most])
+            for output, block, pages in filled
+            for at in range(0, len(pages), most)
         ]
-        self._writes.map(lambda request: Output.write(*request), requests)
+        (self._direct_writes if direct else self._writes).map(lambda request: Output.write(*request), requests)
         for output, block, _ in filled:
             output.release(block.position + block.size, self._closers)
             self._advance(block.size)

@@ -1,12 +1,15 @@
 """One file of a plan on its way to the disk: cut into blocks, summed in order, and written in any order."""
 
+import errno
+import fcntl
 import io
 import os
 import resource
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -14,25 +17,33 @@ from typing import NamedTuple
 from xxhash import xxh3_128
 from zlib_ng.zlib_ng import crc32
 
+from ckptjobs.core import storage
 from ckptjobs.core.lazy import Lazy, Shape, regions
 from ckptjobs.core.plan import File, Part, Trailer, size_of
 
+PAGE = 4096
+"""Writes begin and end at multiples of this, in the file and in memory, as a disk needs that is written directly."""
+
 _RELEASE_EVERY = 32 << 20
 
-
-class Piece(NamedTuple):
-    part: Part
-    size: int
-    start: Shape = ()
-    shape: Shape = ()
-    opens: bool = False
-    """It is the first piece of a tensor."""
+Piece = tuple[Part, int, Shape, Shape]
+"""A part, or a region of a tensor: its bytes, and the region's start and shape."""
 
 
 class Block(NamedTuple):
     position: int
     size: int
     pieces: list[Piece]
+
+    @property
+    def lead(self) -> int:
+        """How far into a page of the file it begins."""
+        return self.position % PAGE
+
+
+@lru_cache(1 << 10)
+def _whole(shape: Shape, width: int) -> tuple[int, Shape, Shape]:
+    return prod(shape) * width, (0,) * len(shape), shape
 
 
 def blocks(file: File, most: int) -> Iterator[Block]:
@@ -41,15 +52,19 @@ def blocks(file: File, most: int) -> Iterator[Block]:
     position = size = held = 0
     for part in file.parts:
         if not isinstance(part, Lazy):
-            pieces.append(Piece(part, size_of(part)))
-            size += pieces[-1].size
+            length = size_of(part)
+            pieces.append((part, length, (), ()))
+            size += length
             continue
-        for index, (start, shape) in enumerate(regions(part.shape, most // part.dtype.size)):
-            length = prod(shape) * part.dtype.size
+        width = part.dtype.size
+        cuts: Iterable[tuple[int, Shape, Shape]] = [whole := _whole(part.shape, width)]
+        if whole[0] > most:
+            cuts = ((prod(shape) * width, start, shape) for start, shape in regions(part.shape, most // width))
+        for length, start, shape in cuts:
             if held + length > most:
                 yield Block(position, size, pieces)
                 pieces, position, size, held = [], position + size, 0, 0
-            pieces.append(Piece(part, length, start, shape, not index))
+            pieces.append((part, length, start, shape))
             size, held = size + length, held + length
     yield Block(position, size, pieces)
 
@@ -59,7 +74,18 @@ def _blocks_read() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
+def _is_on_local_disk(descriptor: int) -> bool:
+    """Linux lists its block devices, which no network file system is among."""
+    device = os.fstat(descriptor).st_dev
+    return storage.exists(Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}"))
+
+
 class Output:
+    """A local disk takes the bytes straight from our buffer: copying them to the page cache would take a core.
+
+    Elsewhere the cache stays, as a network file system's client gathers writes there into the size that it likes.
+    """
+
     def __init__(self, file: File, path: Path) -> None:
         self._path = path
         self._file: io.FileIO = open(path, "wb", buffering=0)  # noqa: SIM115
@@ -68,6 +94,16 @@ class Output:
         self._released, self._blocks_read = 0, _blocks_read()
         self._releasing: Future[None] | None = None
         self._lock = threading.Lock()
+        self._size, self._tail = file.size, b""
+        self.is_direct = False
+        with suppress(OSError):  # only speed depends on this, and a full disk fails the writes too
+            if file.size >= PAGE and _is_on_local_disk(self._file.fileno()):
+                self._set_direct(True)
+                os.posix_fallocate(self._file.fileno(), 0, file.size)  # writes that lengthen a file take turns
+
+    def _set_direct(self, direct: bool) -> None:
+        fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT if direct else 0)
+        self.is_direct = direct
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -77,22 +113,36 @@ class Output:
             error.filename = os.fspath(self._path)
             raise
 
-    def sum(self, block: Block, data: memoryview) -> None:
-        """Take the next block into the checksums, and put into it the trailers that depend on them."""
+    def sum(self, block: Block, pages: memoryview) -> memoryview:
+        """Take the next block, which lies at `block.lead`, into the checksums, and put in the trailers that need them.
+
+        Gives the whole pages, to be written. The rest is kept, and goes before the next block.
+        """
+        at = block.lead
         if self._crcs is not None:
-            at = 0
-            for part, size, _, _, opens in block.pieces:
-                if isinstance(part, Trailer):
-                    data[at : at + size] = part.render(self._crcs)
-                elif not isinstance(part, bytes):
-                    self._crcs.append(crc32(data[at : at + size], 0 if opens else self._crcs.pop()))
+            for part, size, start, _ in block.pieces:
+                if isinstance(part, Lazy):
+                    self._crcs.append(crc32(pages[at : at + size], self._crcs.pop() if any(start) else 0))
+                elif isinstance(part, Trailer):
+                    pages[at : at + size] = part.render(self._crcs)
                 at += size
-        self._hash.update(data)
+        self._hash.update(pages[block.lead :])
+        pages[: block.lead] = self._tail
+        whole = len(pages) - len(pages) % PAGE
+        self._tail = bytes(pages[whole:])
+        return pages[:whole]
 
     def write(self, position: int, data: memoryview) -> None:
         with self._naming_the_file():
             while len(data):
-                count = os.pwrite(self._file.fileno(), data, position)
+                was_direct = self.is_direct
+                try:
+                    count = os.pwrite(self._file.fileno(), data, position)
+                except OSError as error:
+                    if not (was_direct and error.errno == errno.EINVAL):
+                        raise
+                    self._set_direct(False)  # this disk's blocks are larger than a page, or a write fell short
+                    continue
                 data, position = data[count:], position + count
 
     def release(self, end: int, background: Executor) -> None:
@@ -121,6 +171,9 @@ class Output:
         """Flush and close the file, and give its checksum."""
         self._await_release()
         with self._naming_the_file():
+            if self.is_direct:
+                self._set_direct(False)
+            self.write(self._size - len(self._tail), memoryview(self._tail))
             os.fsync(self._file.fileno())
             self._file.close()
         return self._hash.hexdigest()

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ckptjobs.core import dtypes, engine, streams
+from ckptjobs.core import dtypes, engine, outputs, streams
 from ckptjobs.core.lazy import Held
 from ckptjobs.core.plan import File, alone
 from ckptjobs.core.reader import REQUEST
@@ -108,6 +108,7 @@ def test_one_large_file_is_many_streams_both_ways_with_one_worker_too(tmp_path, 
     save_file(want, tmp_path / "in" / "one.safetensors")
     tensors = safetensors_file.read(tmp_path / "in" / "one.safetensors").tensors
     reads, writes = Requests(monkeypatch, "preadv"), Requests(monkeypatch, "pwrite")
+    monkeypatch.setattr(outputs, "_is_on_local_disk", lambda descriptor: False)
     assert_same_tensors(export(tensors, tmp_path / "out", workers=1), want)
     assert reads.count == want["w"].nbytes // REQUEST
     assert min(reads.most_at_once, writes.most_at_once) >= 3
