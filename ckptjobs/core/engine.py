@@ -225,5 +225,6 @@ def default_workers() -> int:
 
 def write(units: Sequence[Unit], destination: Destination, workers: int, advance: Callable[[int], None]) -> None:
     """Write the units. An error or a signal stops all threads within a block."""
+    np.empty(2 * BLOCK, np.uint8)  # once it has freed this, glibc reuses the pages of smaller temporaries
     with Reader() as reader, threadpool_limits(1, "blas"):  # the workers use every core already
         _Engine(destination, workers, advance, reader).run(units)

@@ -29,6 +29,12 @@ def _in_range(bits: Array, source: DType, target: DType) -> bool:
     return bool(bits.view(f"i{source.size}").max() <= largest and bits.max() <= sign | largest)
 
 
+def holds(dtype: DType, magnitude: float) -> bool:
+    """Whether `convert_in_range` may take float32 values up to this size to the dtype."""
+    narrower = dtype in _CODES and dtype is not FLOAT32
+    return narrower and magnitude <= np.uint32(_largest_bits(FLOAT32, dtype)).view(np.float32).item()
+
+
 def convert_in_range(values: Array, dtype: DType, out: Array | None = None) -> Array:
     """For values that are known to be finite. One that is too large becomes the dtype's largest."""
     direct = out is not None and out.flags.c_contiguous
@@ -55,9 +61,16 @@ def convert(bits: Array, source: DType, target: DType, out: Array) -> bool:
 
 def widened(bits: Array, dtype: DType) -> Array:
     """The values in a new float32 array."""
+    if dtype is BFLOAT16:  # a shift, which keeps every NaN and needs no look at the range
+        return bits.view(dtype.numeric).astype(np.float32)
     out = np.empty(bits.shape, np.float32)
     convert(bits, dtype, FLOAT32, out)
     return out
+
+
+def magnitudes(bits: Array, dtype: DType) -> Array:
+    """A float's bits without the sign. They are ordered as the absolute values are, with NaNs last."""
+    return bits & (1 << 8 * dtype.size - 1) - 1
 
 
 def to_int8(values: Array) -> Array:

@@ -3,7 +3,6 @@
 Building one does no I/O and takes time that does not depend on its size. Buffers hold raw bits (`DType.raw`).
 """
 
-import mmap
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,7 @@ import numpy as np
 from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.reads import Reads
-from ckptjobs.core.shelf import ROOM
+from ckptjobs.core.shelf import BAND
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
@@ -26,8 +25,8 @@ _SMALL_RUN = 32 << 10  # bytes below which it is quicker to read many runs at on
 _SORTED_AT_ONCE = BLOCK // 4
 _COMPUTED_AT_ONCE = BLOCK // 8  # elements, as arithmetic widens them to float32
 _ROWS = 128  # regions end at multiples of this where they can, as the blocks of quantised weights do
-_BAND = ROOM // 2
-_TILE = 64
+_STRIP = 256, 1024
+_LINE = 64  # bytes, of the processor's cache
 
 
 @lru_cache(1 << 12)
@@ -55,15 +54,21 @@ def window(array: Array, start: Shape, shape: Shape) -> Array:
 
 
 def assign(out: Array, source: Array) -> None:
-    """Copy, in strips where that transposes: numpy alone would miss the cache at every element."""
+    """Copy. Where that transposes, numpy alone would miss the cache at every element, so strips are gathered first."""
     out, source = out.squeeze(), source.squeeze()
     if out.ndim != 2 or (out.strides[0] < out.strides[1]) == (source.strides[0] < source.strides[1]):
         out[...] = source
         return
     if out.strides[0] > out.strides[1]:
         out, source = out.T, source.T
-    for row in range(0, len(out), _TILE):
-        out[row : row + _TILE] = source[row : row + _TILE]
+    width = min(out.shape[1], _STRIP[1])
+    lines = -(-width * out.itemsize // _LINE) | 1  # rows that are an odd number of lines apart never evict each other
+    strip = np.empty((min(len(out), _STRIP[0]), lines * _LINE // out.itemsize), out.dtype)
+    for row, column in product(range(0, len(out), _STRIP[0]), range(0, out.shape[1], _STRIP[1])):
+        tile = np.s_[row : row + _STRIP[0], column : column + _STRIP[1]]
+        gathered = window(strip, (0, 0), source[tile].shape)
+        gathered[...] = source[tile]
+        out[tile] = gathered
 
 
 def regions(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
@@ -110,6 +115,12 @@ def _is_run(region: Shape, shape: Shape) -> bool:
 @lru_cache(1 << 12)
 def _lies_within(start: Shape, shape: Shape, whole: Shape) -> bool:
     return all(0 <= a <= a + n <= size for a, n, size in zip(start, shape, whole, strict=True))
+
+
+@lru_cache(1 << 12)
+def _selection(shape: Shape, index: int, axis: int) -> tuple[Shape, Shape, Shape]:
+    others = tuple(other for other in range(len(shape)) if other != axis)
+    return replaced((0,) * len(shape), axis, index), replaced(shape, axis, 1), others
 
 
 class Lazy:
@@ -169,8 +180,8 @@ class Lazy:
         return _Rearranged(self, order)
 
     def select(self, index: int, axis: int = 0) -> "Lazy":
-        axis %= self.ndim
-        return self.narrow(axis, index, 1).permute(*(other for other in range(self.ndim) if other != axis))
+        start, shape, others = _selection(self.shape, index, axis % self.ndim)
+        return self.crop(start, shape).permute(*others)
 
     def unsqueeze(self, axis: int = 0) -> "Lazy":
         axis %= self.ndim + 1
@@ -280,6 +291,11 @@ def _axes(order: tuple[int | None, ...], source: Shape) -> _Axes:
     )
 
 
+@lru_cache(1 << 12)
+def _in_source(places: Shape, start: Shape, shape: Shape) -> tuple[Shape, Shape]:
+    return tuple(map((*start, 0).__getitem__, places)), tuple(map((*shape, 1).__getitem__, places))
+
+
 class _Rearranged(Moved):
     __slots__ = ("axes", "source")
 
@@ -294,7 +310,7 @@ class _Rearranged(Moved):
         """The source may have a part that holds it all. A transposed tensor stays whole, for its bands' sake."""
         if self.axes.along_rows is not None or shape == self.shape or 0 in shape:
             return super().crop(start, shape)
-        return self.source.crop(*self._in_source(start, shape)).permute(*self.axes.order)
+        return self.source.crop(*_in_source(self.axes.of_source, start, shape)).permute(*self.axes.order)
 
     def request(self, start: Shape, out: Array, reads: Reads) -> None:
         if self.axes.along_rows is None:
@@ -306,7 +322,7 @@ class _Rearranged(Moved):
         """`axis` runs along the source's rows. A few of its places need a little of every row, and the next few need
         the same rows again. So a wide band is read once and shelved."""
         length, size = out.shape[axis], self.shape[axis]
-        width = _BAND // (out.nbytes // length)
+        width = BAND // (out.nbytes // length)
         if min(width, size) < 2 * length:
             return self._pass_on(start, out, reads)
         for first in range(start[axis] - start[axis] % width, start[axis] + length, width):
@@ -323,21 +339,15 @@ class _Rearranged(Moved):
 
     def _band(self, start: Shape, shape: Shape, reader: Reader) -> Lazy:
         order = self.axes.in_source_order
-        pages = mmap.mmap(-1, prod(shape) * self.dtype.size, mmap.MAP_PRIVATE)  # malloc keeps a freed band per thread
-        band = (
-            np.frombuffer(pages, self.dtype.raw).reshape([shape[here] for here in order]).transpose(np.argsort(order))
-        )
+        pages = reader.shelf.pages(prod(shape) * self.dtype.size).view(self.dtype.raw)
+        band = pages.reshape([shape[here] for here in order]).transpose(np.argsort(order))
         reads = Reads(reader)
         self._pass_on(start, band, reads)
         reads.run()
         return Held(band, self.dtype)
 
-    def _in_source(self, start: Shape, shape: Shape) -> tuple[Shape, Shape]:
-        places = self.axes.of_source
-        return tuple(map((*start, 0).__getitem__, places)), tuple(map((*shape, 1).__getitem__, places))
-
     def _pass_on(self, start: Shape, out: Array, reads: Reads) -> None:
-        corner, shape = self._in_source(start, out.shape)
+        corner, shape = _in_source(self.axes.of_source, start, out.shape)
         # Only axes of size 1 come and go, so this reshape is a view.
         self.source.request(corner, out.transpose(self.axes.in_source_order).reshape(shape), reads)
 

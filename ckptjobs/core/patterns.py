@@ -11,7 +11,7 @@ _MOST_SUGGESTED = 8
 
 class Patterns(tuple[str, ...]):
     def match(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self)
+        return bool(self) and any(fnmatchcase(name, pattern) for pattern in self)
 
     def unused(self, names: Iterable[str]) -> list[str]:
         """The patterns that match none of the names."""

@@ -1,12 +1,20 @@
 """Room for what is best read in one go but is wanted piece by piece, such as a matrix that is being transposed."""
 
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
+
+import numpy as np
+
+from ckptjobs.core.dtypes import Array
 
 T = TypeVar("T")
 
 ROOM = 64 << 20
+BAND = ROOM // 2
+"""The most bytes of a matrix that are transposed at a time."""
 _FORGOTTEN_AFTER = 2 * ROOM
 """An item whose other pieces nobody wants gives up its room once the job has read so many more bytes."""
 
@@ -34,6 +42,7 @@ class Shelf:
         """The shelf's clock."""
         self._items: dict[Hashable, Item] = {}
         self._taken = 0
+        self._spare: deque[Array] = deque(maxlen=ROOM // BAND)
         self._lock = threading.Lock()
 
     def item(self, key: Hashable, size: int, load: Callable[[], Any], share: float) -> Item | None:
@@ -59,6 +68,16 @@ class Shelf:
         item = self.item(key, size, load, share)
         found: T = item.value() if item else load()
         return found
+
+    def pages(self, size: int) -> Array:
+        """Bytes for a band. Those of a band that is gone are used again, as fresh pages are slow."""
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = np.empty(BAND, np.uint8)  # malloc would keep a smaller one for each thread
+        array = np.frombuffer(memory.data, np.uint8, size)
+        weakref.finalize(array, self._spare.append, memory)  # every view keeps `array` alive
+        return array
 
     def _make_room(self, size: int) -> bool:
         if self._taken + size > ROOM:

@@ -24,6 +24,21 @@ def row_strides(shape: Shape) -> Shape:
     return tuple(accumulate(reversed(shape), mul, initial=1))[-2::-1]
 
 
+@lru_cache(1 << 12)
+def _in_file_order(region: Shape, strides: Shape) -> tuple[Shape, Shape, bool]:
+    """A region's axes as the file nests them, the strides of those longer than 1, and whether they leave no gaps."""
+    long = sorted([axis for axis, size in enumerate(region) if size > 1], key=lambda axis: -strides[axis])
+    steps = tuple(strides[axis] for axis in long)
+    order = (*long, *(axis for axis, size in enumerate(region) if size == 1))
+    return order, steps, steps == row_strides(tuple(region[axis] for axis in long))
+
+
+@lru_cache(1 << 12)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """How many elements a view has, and how many lie from its first to its last."""
+    return prod(shape), 1 + sum(map(mul, shape, strides)) - sum(strides)
+
+
 def checked_shape(value: object, file: SourceFile, what: str) -> Shape:
     """A shape, strides or offsets from a header, refused unless they are a few counts."""
     if isinstance(value, tuple | list) and len(value) <= limits.AXES:
@@ -48,9 +63,9 @@ class Stored(Moved):
         self.strides = row_strides(shape) if strides is None else strides
         if len(self.strides) != len(shape):
             raise record.file.damaged(f"{record.name} has {len(shape)} axes but {len(self.strides)} strides")
-        last = offset + sum(map(mul, shape, self.strides)) - sum(self.strides)
-        fits = offset >= 0 and (last + 1) * dtype.size <= record.size
-        if self.nbytes and not (fits and self.nbytes <= max(record.size, limits.REPEATED_BYTES)):
+        count, reach = _reach(shape, self.strides)
+        fits = offset >= 0 and (offset + reach) * dtype.size <= record.size
+        if count and not (fits and count * dtype.size <= max(record.size, limits.REPEATED_BYTES)):
             raise record.file.damaged(f"{record.name} has {record.size} bytes, too few for a tensor of {self}")
 
     def crop(self, start: Shape, shape: Shape) -> Lazy:
@@ -70,11 +85,9 @@ class Stored(Moved):
 
     def request(self, start: Shape, out: Array, reads: Reads) -> None:
         first = self.offset + sum(map(mul, start, self.strides))
-        # Leave out axes of size 1, and take the others in the order that they have in the file.
-        axes = sorted([axis for axis, size in enumerate(out.shape) if size > 1], key=lambda a: -self.strides[a])
-        strides = tuple([self.strides[axis] for axis in axes])
-        view = out.transpose(axes + [axis for axis, size in enumerate(out.shape) if size == 1]).squeeze()
-        if view.flags.c_contiguous and strides == row_strides(view.shape):
+        order, strides, is_run = _in_file_order(out.shape, self.strides)
+        view = out.transpose(order).squeeze()
+        if is_run and view.flags.c_contiguous:
             reads.into(self.record, first * self.dtype.size, view.reshape(-1).view(np.uint8).data)
         else:
             lead = sum(at * stride for at, stride in zip(start, self.strides, strict=True) if stride < strides[0])

@@ -22,6 +22,7 @@ MOST = 48
 _WAITED = 0.002
 """A call that spends more seconds than this off the processor has waited."""
 _WEIGHT = 0.25  # of the latest call in the share of calls that waited
+_TRUSTED = 16  # quick calls in a row
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _BUSY = 0.4 * max(CORES, 2)
@@ -32,15 +33,15 @@ _helpers = ThreadPoolExecutor(MOST, "stream")
 
 class _Clocks(NamedTuple):
     wall: float
-    thread: float
-    process: float
+    thread: float | None = None
+    process: float = 0
 
 
 class _Calls(Generic[T, R]):
     """Any thread takes the next. After an error, none is begun."""
 
-    def __init__(self, function: Callable[[T], R], items: Iterable[T], note: Callable[[_Clocks], None]) -> None:
-        self._function, self._note = function, note
+    def __init__(self, function: Callable[[T], R], items: Iterable[T], streams: "Streams") -> None:
+        self._function, self._streams = function, streams
         self.todo = deque(enumerate(items))
         self.results: list[Any] = [None] * len(self.todo)
         self.errors: dict[int, BaseException] = {}
@@ -52,13 +53,13 @@ class _Calls(Generic[T, R]):
             index, item = self.todo.popleft()
         except IndexError:
             return False
-        before = _Clocks(time.perf_counter(), time.thread_time(), time.process_time())
+        before = self._streams._clocks()
         try:
             self.results[index] = self._function(item)
         except BaseException as error:
             self.errors[index] = error
             self.todo.clear()
-        self._note(before)
+        self._streams._note(before)
         return True
 
     def help(self) -> None:
@@ -81,6 +82,7 @@ class Streams:
 
     def __init__(self) -> None:
         self._share_that_waited = 0.5  # so that the first call decides
+        self._quick_in_a_row = 0
 
     @property
     def slow(self) -> bool:
@@ -91,7 +93,7 @@ class Streams:
 
         The caller takes part, so a call may use `map` in its turn, however busy the threads are.
         """
-        calls = _Calls(function, items, self._note)
+        calls = _Calls(function, items, self)
         try:
             while not self.slow and calls.make_one():
                 pass
@@ -107,10 +109,19 @@ class Streams:
             raise min(in_order, key=lambda error: isinstance(error, Exception))  # a signal comes before any error
         return calls.results
 
+    def _clocks(self) -> _Clocks:
+        """Asking for processor time costs as much as a small read, so it stops while all calls are quick."""
+        if self._quick_in_a_row > _TRUSTED:
+            return _Clocks(time.perf_counter())
+        return _Clocks(time.perf_counter(), time.thread_time(), time.process_time())
+
     def _note(self, before: _Clocks) -> None:
         """Once there are many streams, they may keep the process busy themselves."""
         seconds = time.perf_counter() - before.wall
-        waited = seconds > _WAITED and seconds - (time.thread_time() - before.thread) > _WAITED
+        self._quick_in_a_row = 0 if seconds > _WAITED else self._quick_in_a_row + 1
+        waited = False
+        if seconds > _WAITED and before.thread is not None:
+            waited = seconds - (time.thread_time() - before.thread) > _WAITED
         if waited and not self.slow:
             waited = time.process_time() - before.process < _BUSY * seconds
         self._share_that_waited += _WEIGHT * (waited - self._share_that_waited)

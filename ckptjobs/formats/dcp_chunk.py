@@ -40,7 +40,7 @@ class Chunk(Moved):
     def _request_of_small(self, wishes: list[tuple[Shape, Array]], reads: Reads) -> None:
         """Ranks that are written side by side want all of it between them. Otherwise the rest waits on the shelf."""
         reader = reads.reader
-        share = sum([out.size for _, out in wishes]) / prod(self.shape)
+        share = sum({(start, out.shape): out.size for start, out in wishes}.values()) / prod(self.shape)
         if share >= 1:
             reads.span(self._where, 0, self._size, partial(self._unpack, wishes, reader))
         elif item := reader.shelf.item(self, self._size, partial(self._read_whole, reader), share):
@@ -69,12 +69,15 @@ class Chunk(Moved):
 
     def _values_in(self, archive: Array, reader: Reader) -> Array:
         view = archive.data
+
+        def bytes_at(at: int, size: int) -> bytes:
+            return view[at : at + size].tobytes()
+
         known = torch_file.pattern_for(self._size, self.shape, reader.notes)
-        if known and view[: len(known.head)].tobytes() == known.head:
+        if known and (crc := known.crc_of_twin(bytes_at)) is not None:
             found, first = known.tensor, len(known.head)
-            crc = int.from_bytes(view[known.crc_at : known.crc_at + 4], "little")
         else:
-            found = self._parse(lambda _, at, size: view[at - self._start :][:size].tobytes(), reader)
+            found = self._parse(lambda _, at, size: bytes_at(at - self._start, size), reader)
             first, crc = found.record.start - self._start, found.record.crc
         strides = [stride * self.dtype.size for stride in self._strides_in(found)]
         data = view[first : first + found.record.size]

@@ -1,10 +1,10 @@
 """One safetensors file: a JSON header that gives each tensor's dtype, shape and byte range, then the bytes."""
 
+import json
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from json.encoder import encode_basestring_ascii
 from math import gcd, prod
 from operator import attrgetter
 from pathlib import Path
@@ -107,6 +107,6 @@ def file(name: str, tensors: Mapping[str, Lazy]) -> File:
             raise Refusal(key, f"safetensors cannot hold its dtype, {tensor.dtype}", "Leave it out with --drop.")
         start, end = end, end + tensor.nbytes
         kind = _kind(tensor.dtype.code, tensor.shape)
-        header += f',{encode_basestring_ascii(key)}:{{{kind},"data_offsets":[{start},{end}]}}'.encode()
+        header += f',{json.dumps(key)}:{{{kind},"data_offsets":[{start},{end}]}}'.encode()
     header += b"}" + b" " * (-(9 + len(header)) % 64)
     return File(name, [len(header).to_bytes(8, "little") + header, *map(tensors.__getitem__, ordered)])

@@ -170,6 +170,12 @@ class Pattern(NamedTuple):
     crc_at: int
     tensor: Stored
 
+    def crc_of_twin(self, bytes_at: Callable[[int, int], bytes]) -> int | None:
+        """The CRC of an archive's data, or None if its head is another. `bytes_at` counts from its start."""
+        if bytes_at(0, len(self.head)) != self.head:
+            return None
+        return int.from_bytes(bytes_at(self.crc_at, 4), "little")
+
 
 def pattern_for(size: int, like_shape: Shape, patterns: Mapping[Hashable, Any]) -> Pattern | None:
     return patterns.get((size, like_shape))
@@ -181,8 +187,8 @@ def read_tensor(where: Record, bytes_at: zips.BytesAt, patterns: dict[Hashable, 
     `like_shape` keeps apart the patterns of tensors that are equally large.
     """
     known = pattern_for(where.size, like_shape, patterns)
-    if known and bytes_at(where.file, where.start, len(known.head)) == known.head:
-        crc, like = int.from_bytes(bytes_at(where.file, where.start + known.crc_at, 4), "little"), known.tensor
+    if known and (crc := known.crc_of_twin(lambda at, size: bytes_at(where.file, where.start + at, size))) is not None:
+        like = known.tensor
         record = Record(where.file, where.start + len(known.head), like.record.size, crc, where.name)
         return Stored(record, like.dtype, like.shape, like.strides, like.offset)
     archive, names = _opened(where, bytes_at), []

@@ -14,6 +14,7 @@ from ckptjobs.core.dtypes import BFLOAT16, FLOAT8, FLOAT32, UINT8, Array, DType
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Computed, Lazy, Shape
 from ckptjobs.core.reader import Reader
+from ckptjobs.core.values import cast
 
 SCALE = "_scale_inv"
 """What a weight's name is followed by in the name of its scales."""
@@ -51,21 +52,31 @@ def _strips(start: Shape, out: Array, height: int) -> Iterator[tuple[Shape, Arra
 
 
 def _for_each_column(of_blocks: Array, first: int, count: int, width: int) -> Array:
-    return of_blocks.take(np.arange(first, first + count) // width)
+    blocks = of_blocks[first // width : (first + count - 1) // width + 1]
+    if width > count:  # a config may name any width
+        return blocks.take((np.arange(count) + first % width) // width)
+    return blocks.repeat(width)[first % width :][:count]
 
 
 def _dequantized(weight: Lazy, scales: Lazy, block: Shape, dtype: DType) -> Lazy:
-    def all_scales(reader: Reader) -> Array:
+    def all_scales(reader: Reader) -> tuple[Array, bool]:
+        """With whether they take every finite weight to a value in range."""
         values = scales.values(reader).astype(np.float32)
-        return np.exp2(values - 127) if scales.dtype is UINT8 else values
+        values = np.exp2(values - 127) if scales.dtype is UINT8 else values
+        largest = float(np.abs(values).max()) * float(_LARGEST)
+        return values, weight.dtype is FLOAT8 and kernels.holds(dtype, largest)
 
     def compute(start: Shape, out: Array, reader: Reader) -> None:
         share = out.size / prod(weight.shape)
-        factors = reader.shelf.value(scales, 4 * prod(scales.shape), partial(all_scales, reader), share)
-        values = kernels.widened(weight.crop(start, out.shape).read(reader), weight.dtype)
+        factors, are_small = reader.shelf.value(scales, 4 * prod(scales.shape), partial(all_scales, reader), share)
+        values = np.empty(out.shape, np.float32)
+        are_finite = kernels.convert(weight.crop(start, out.shape).read(reader), weight.dtype, FLOAT32, values)
         for corner, strip in _strips(start, values, block[0]):
             strip *= _for_each_column(factors[_row_of_blocks(corner, block)], corner[-1], strip.shape[1], block[1])
-        kernels.convert(values, FLOAT32, dtype, out)
+        if are_finite and are_small:
+            kernels.convert_in_range(values, dtype, out)
+        else:
+            kernels.convert(values, FLOAT32, dtype, out)
 
     return Computed(dtype, weight.shape, compute)
 
@@ -105,7 +116,8 @@ class _Quantized(Lazy):
             index = _row_of_blocks(corner, self._block)
             rows = self._rows(index, reader)
             multipliers = self._known[index] = self._multipliers(rows)
-            values = rows[corner[-2] % height :, corner[-1] :][: strip.shape[0], : strip.shape[1]]
+            bits = rows[corner[-2] % height :, corner[-1] :][: strip.shape[0], : strip.shape[1]]
+            values = kernels.widened(bits, self._weight.dtype)
             values *= _for_each_column(multipliers, corner[-1], strip.shape[1], width)
             kernels.convert_in_range(values, FLOAT8, strip)
 
@@ -118,16 +130,17 @@ class _Quantized(Lazy):
             row.view(self._scale_dtype.numeric)[0] = np.log2(inverse) + 127 if self._scale_dtype is UINT8 else inverse
 
     def _rows(self, index: Shape, reader: Reader) -> Array:
-        """A row of blocks, in float32."""
+        """The bits of a row of blocks."""
         first = index[-1] * self._block[0]
         shape = min(self._block[0], self.shape[-2] - first), self.shape[-1]
         rows = self._weight.crop((*index[:-1], first, 0), (*[1] * (self.ndim - 2), *shape))
-        return kernels.widened(rows.read(reader).reshape(shape), rows.dtype)
+        return rows.read(reader).reshape(shape)
 
     def _multipliers(self, rows: Array) -> Array:
         """What each block's values are multiplied by, and so the reciprocal of its stored scale."""
-        of_columns = np.maximum(rows.max(axis=0), -rows.min(axis=0))
-        peak = np.maximum.reduceat(of_columns, np.arange(0, len(of_columns), self._block[1]))
+        of_columns = kernels.magnitudes(rows, self._weight.dtype).max(axis=0)
+        of_blocks = np.maximum.reduceat(of_columns, np.arange(0, len(of_columns), self._block[1]))
+        peak = kernels.widened(of_blocks, self._weight.dtype)
         if not np.isfinite(peak).all():
             raise Refusal("--quantize-like-origin", "a weight is NaN or infinite", "Use an earlier iteration.")
         with np.errstate(over="ignore"):  # a reciprocal and a product, as torch divides a number by a tensor
@@ -142,5 +155,7 @@ class _Quantized(Lazy):
 
 def quantized(weight: Lazy, block: Shape, scale_dtype: DType, powers_of_two: bool) -> tuple[Lazy, Lazy]:
     """The float8 values and their scales. A block's largest value maps to float8's, and zeros get scale 1."""
-    values = _Quantized(weight, block, scale_dtype, powers_of_two)
+    values = _Quantized(
+        weight if weight.dtype.floating else cast(weight, FLOAT32, ""), block, scale_dtype, powers_of_two
+    )
     return values, Computed(scale_dtype, _grid(weight.shape, block), values.scales)

@@ -116,15 +116,14 @@ def merged(weight: Lazy, factors: Factors, scale: float, transposed: bool, dtype
         size, share = 8 * (prod(left.shape) + prod(right.shape)), out.size / prod(weight.shape)
         rows, columns = reader.shelf.value(compute, size, partial(widened_factors, reader), share)
         base = weight.crop(start, out.shape).values(reader)
-        if weight.dtype.size < 4:
+        rows, columns = rows[start[0] : start[0] + len(out)], columns[:, start[1] : start[1] + out.shape[1]]
+        total = np.empty(out.shape, np.float32 if max(dtype.size, weight.dtype.size) <= 4 else np.float64)
+        if weight.dtype is dtypes.FLOAT16:  # which numpy widens slowly
             base = kernels.widened(base, weight.dtype)
-        total = base if dtype.size <= 4 and base.itemsize == 4 else np.empty(out.shape, np.float64)
-        step = max(1, _SUMMED_AT_ONCE // out.shape[1])
-        for first in range(0, len(out), step):
-            strip = slice(first, min(first + step, len(out)))
-            change = rows[start[0] :][strip] @ columns[:, start[1] : start[1] + out.shape[1]]
-            np.add(change, base[strip], out=total[strip], casting="same_kind")
-        kernels.convert(total, dtypes.BY_NAME[total.dtype.name], dtype, out)
+        step = max(1, _SUMMED_AT_ONCE // len(out))
+        for tile in (np.s_[:, first : first + step] for first in range(0, out.shape[1], step)):
+            np.add(rows @ columns[tile], base[tile], out=total[tile], dtype=np.float64, casting="same_kind")
+        kernels.convert(total, dtypes.FLOAT32 if total.itemsize == 4 else dtypes.BY_NAME["float64"], dtype, out)
 
     return Computed(dtype, weight.shape, compute)
 

@@ -8,7 +8,7 @@ from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Computed, Lazy, Shape
 from ckptjobs.core.reader import BLOCK, Reader
 
-_MAGNITUDE, _INFINITY = 0x7FFF, 0x7C00
+_INFINITY = 0x7C00
 
 
 def _steps(rows: Array, scales: Array, bits: int) -> Array:
@@ -38,7 +38,7 @@ def quantized(weight: Lazy, bits: int, name: str) -> tuple[Lazy, Lazy]:
     known = np.full(height, np.nan, np.float16)  # the steps leave their scales here, so that the weight is read once
 
     def scales_of(rows: Array) -> Array:
-        largest = (rows & _MAGNITUDE).max(axis=1)  # magnitudes are ordered as their bits are
+        largest = kernels.magnitudes(rows, FLOAT16).max(axis=1)
         if largest.max() >= _INFINITY:
             fix = "Choose an earlier iteration, or leave out --quantization-bit-width."
             raise Refusal(name, "it holds NaN or infinite values, which cannot be quantised", fix)

@@ -104,7 +104,7 @@ def test_any_region_of_any_tree_equals_numpy(tmp_path, monkeypatch, seed):
     if seed % 2:  # take the paths that large tensors take
         monkeypatch.setattr(stored, "_SPAN", 64)
         monkeypatch.setattr(stored, "_SKIP", 24)
-        monkeypatch.setattr(lazy, "_TILE", 2)
+        monkeypatch.setattr(lazy, "_STRIP", (2, 3))
         monkeypatch.setattr(lazy, "_SMALL_RUN", 16)
         monkeypatch.setattr(lazy, "_SORTED_AT_ONCE", 32)
     for round_ in range(40):

@@ -190,6 +190,19 @@ def test_a_wait_while_other_threads_work_is_not_blamed_on_the_file_system(monkey
     assert calls.slow is is_slow
 
 
+def test_quick_calls_stop_asking_for_processor_time_and_a_turn_to_slow_ones_is_still_noticed(monkeypatch):
+    waits, asked = [], []
+    clocks = SimpleNamespace(
+        perf_counter=lambda: float(sum(waits)), thread_time=lambda: asked.append(1) or 0.0, process_time=float
+    )
+    monkeypatch.setattr(streams, "time", clocks)
+    calls = streams.Streams()
+    calls.map(waits.append, [0] * 1000)
+    assert len(asked) < 20 and not calls.slow
+    calls.map(waits.append, [LATENCY] * 4)
+    assert calls.slow
+
+
 def test_calls_that_wait_overlap_and_their_files_are_watched(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "_BUSY", math.inf)  # torch's threads may still be spinning
     paths = [tmp_path / str(number) for number in range(9)]

@@ -59,7 +59,9 @@ def _require_ties_hold(tensors: Tensors, expected: Expected, where: Path) -> Non
 
 
 def _lacking(names: Collection[str], expected: Expected) -> list[str]:
-    return sorted(expected.shapes.keys() - expected.optional - _sources(names, expected).keys(), key=natural)
+    by_ties = {name for group in _tied_groups(expected) if any(name in names for name in group) for name in group}
+    excused = by_ties | expected.optional
+    return sorted((name for name in expected.shapes if name not in names and name not in excused), key=natural)
 
 
 def _expected(tensors: Tensors, origin: Origin, excused: Patterns) -> Expected:
@@ -85,7 +87,7 @@ def require_places(tensors: Tensors, shapes: Mapping[str, Shape], origin: Origin
         raise Refusal(
             where, f"these tensors have other shapes than in {origin.name}: {both}", RIGHT_ORIGIN + origin.doubt
         )
-    if spare := sorted(tensors.keys() - shapes.keys(), key=natural):
+    if spare := sorted((name for name in tensors if name not in shapes), key=natural):
         fix = f"{RIGHT_ORIGIN} To leave them out, add {as_flags('--drop', spare, shapes)}{origin.doubt}"
         raise Refusal(where, f"{origin.name} has no place for these tensors: {some(spare)}", fix)
 
@@ -100,13 +102,14 @@ def fit(
     checked = {name: t for name, t in checked.items() if name in expected.shapes or not is_derived(name, t)}
     require_places(checked, expected.shapes, origin, where)
 
-    lacking = _lacking({*checked, *unchecked}, expected)
+    present = checked | {name: tensors[name] for name in unchecked}
+    lacking = _lacking(present, expected)
     if missing := [name for name in lacking if not drop.match(name) and not fill.match(name)]:
         filling, dropping = (as_flags(flag, missing, tensors) for flag in ("--fill-from-origin", "--drop"))
         fix = f"{RIGHT_ORIGIN} If they were frozen or never built, add {filling} to take the origin's, or {dropping}"
         raise Refusal(where, f"it lacks these tensors of {origin.name}: {some(missing)}", fix)
     _require_ties_hold(checked, expected, where)
-    sources = _sources({*checked, *unchecked}, expected)
+    sources = _sources(present, expected)
     return Fit(
         sources={name: sources[name] for name in sorted(sources, key=natural) if not drop.match(name)},
         to_fill={name: expected.shapes[name] for name in lacking if not drop.match(name)},

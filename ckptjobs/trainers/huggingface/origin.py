@@ -99,7 +99,8 @@ class Origin:
     def packed_modules(self) -> set[str]:
         """The modules that the origin holds in packed form alone, with no `weight`, as GPTQ and AWQ do."""
         modules = {module_of(name) for name in self.packed if not re.search(r"\.[kv]_scale$", name)}
-        return modules - {module_of(name) for name in self.headers.keys() - self.packed if not name.endswith("bias")}
+        plain = self.headers.keys() - self.packed if modules else ()
+        return modules - {module_of(name) for name in plain if not name.endswith("bias")}
 
     def by_headers(self, with_packed: bool) -> Expected:
         left_out = set() if with_packed else self.packed
