@@ -10,7 +10,7 @@ from ckptjobs.core import dtypes, kernels
 from ckptjobs.core.lazy import Held, assign
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.shelf import Shelf
-from ckptjobs.models import fp8
+from ckptjobs.models import fp8, lora
 
 NAMES = ("float32", "bfloat16", "float16", "float8_e4m3fn")
 _LOW_HALVES = (0, 1, 0xFFF, 0x1000, 0x1001, 0x2000, 0x3000, 0x4000, 0x6000, 0x7FFF, 0x8000, 0x8001, 0xFFFF)
@@ -104,3 +104,20 @@ def test_a_bands_pages_are_used_again_only_once_no_view_of_them_is_left():
     assert other.ctypes.data != address
     del view
     assert shelf.pages(128).ctypes.data == address
+
+
+@pytest.mark.parametrize("target", NAMES[:3])
+@pytest.mark.parametrize("source", [*NAMES[:3], "float64"])
+def test_a_lora_merge_of_many_tiles_gets_torchs_bits(source, target):
+    def held(tensor):
+        dtype = dtypes.BY_NAME[str(tensor.dtype).removeprefix("torch.")]
+        return Held(tensor.view(torch.uint8).numpy().view(dtype.raw), dtype)
+
+    dice = torch.Generator().manual_seed(0)
+    weight = torch.randn(700, 1001, generator=dice).to(getattr(torch, source))
+    a, b = (torch.randint(-99, 99, shape, generator=dice) / 64 for shape in [(5, 1001), (700, 5)])  # so sums are exact
+    merged = lora.merged(held(weight), lora.Factors(held(a), held(b), False), 0.5, False, dtypes.BY_NAME[target], "w")
+    with Reader() as reader:
+        got = merged.crop((3, 7), (697, 994)).read(reader)
+    want = (weight.double() + 0.5 * b.double() @ a.double()).float().to(getattr(torch, target))
+    assert torch.equal(in_torch(got, merged.dtype), want[3:, 7:])
