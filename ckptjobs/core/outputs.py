@@ -6,10 +6,9 @@ import io
 import os
 import resource
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -41,11 +40,6 @@ class Block(NamedTuple):
         return self.position % PAGE
 
 
-@lru_cache(1 << 10)
-def _whole(shape: Shape, width: int) -> tuple[int, Shape, Shape]:
-    return prod(shape) * width, (0,) * len(shape), shape
-
-
 def blocks(file: File, most: int) -> Iterator[Block]:
     """Cut the file by its tensors' bytes alone, so that sibling ranks are cut at the same rows."""
     pieces: list[Piece] = []
@@ -56,11 +50,8 @@ def blocks(file: File, most: int) -> Iterator[Block]:
             pieces.append((part, length, (), ()))
             size += length
             continue
-        width = part.dtype.size
-        cuts: Iterable[tuple[int, Shape, Shape]] = [whole := _whole(part.shape, width)]
-        if whole[0] > most:
-            cuts = ((prod(shape) * width, start, shape) for start, shape in regions(part.shape, most // width))
-        for length, start, shape in cuts:
+        for start, shape in regions(part.shape, most // part.dtype.size):
+            length = prod(shape) * part.dtype.size
             if held + length > most:
                 yield Block(position, size, pieces)
                 pieces, position, size, held = [], position + size, 0, 0

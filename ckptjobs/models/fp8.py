@@ -52,9 +52,9 @@ def _strips(start: Shape, out: Array, height: int) -> Iterator[tuple[Shape, Arra
 
 
 def _for_each_column(of_blocks: Array, first: int, count: int, width: int) -> Array:
+    if width > count:  # a config may name a width that is too large to repeat
+        return of_blocks.take(np.arange(first, first + count) // width)
     blocks = of_blocks[first // width : (first + count - 1) // width + 1]
-    if width > count:  # a config may name any width
-        return blocks.take((np.arange(count) + first % width) // width)
     return blocks.repeat(width)[first % width :][:count]
 
 
@@ -155,7 +155,6 @@ class _Quantized(Lazy):
 
 def quantized(weight: Lazy, block: Shape, scale_dtype: DType, powers_of_two: bool) -> tuple[Lazy, Lazy]:
     """The float8 values and their scales. A block's largest value maps to float8's, and zeros get scale 1."""
-    values = _Quantized(
-        weight if weight.dtype.floating else cast(weight, FLOAT32, ""), block, scale_dtype, powers_of_two
-    )
+    floats = weight if weight.dtype.floating else cast(weight, FLOAT32, "")  # peaks are found from a float's bits
+    values = _Quantized(floats, block, scale_dtype, powers_of_two)
     return values, Computed(scale_dtype, _grid(weight.shape, block), values.scales)

@@ -123,7 +123,7 @@ def merged(weight: Lazy, factors: Factors, scale: float, transposed: bool, dtype
         step = max(1, _SUMMED_AT_ONCE // len(out))
         for tile in (np.s_[:, first : first + step] for first in range(0, out.shape[1], step)):
             np.add(rows @ columns[tile], base[tile], out=total[tile], dtype=np.float64, casting="same_kind")
-        kernels.convert(total, dtypes.FLOAT32 if total.itemsize == 4 else dtypes.BY_NAME["float64"], dtype, out)
+        kernels.convert(total, dtypes.BY_NAME[total.dtype.name], dtype, out)
 
     return Computed(dtype, weight.shape, compute)
 

@@ -37,15 +37,22 @@ def _tied_groups(expected: Expected) -> Iterable[list[str]]:
     return groups.values()
 
 
+def _by_ties(names: Collection[str], expected: Expected) -> dict[str, str]:
+    """Each name of a tied group that the checkpoint has one of -> the first that it has."""
+    found: dict[str, str] = {}
+    for group in _tied_groups(expected):
+        if held := [name for name in group if name in names]:
+            found |= dict.fromkeys(group, held[0])
+    return found
+
+
 def _sources(names: Collection[str], expected: Expected) -> dict[str, str]:
     """Tied tensors go under the names that the output keeps, whichever of them the checkpoint has."""
     sources = {name: name for name in names}
-    for group in _tied_groups(expected):
-        held = [name for name in group if name in names]
-        for name in group if held else ():
-            sources[name] = held[0]
-            if name in expected.optional:
-                del sources[name]
+    for name, source in _by_ties(names, expected).items():
+        sources[name] = source
+        if name in expected.optional:
+            del sources[name]
     return sources
 
 
@@ -59,8 +66,7 @@ def _require_ties_hold(tensors: Tensors, expected: Expected, where: Path) -> Non
 
 
 def _lacking(names: Collection[str], expected: Expected) -> list[str]:
-    by_ties = {name for group in _tied_groups(expected) if any(name in names for name in group) for name in group}
-    excused = by_ties | expected.optional
+    excused = _by_ties(names, expected).keys() | expected.optional
     return sorted((name for name in expected.shapes if name not in names and name not in excused), key=natural)
 
 
