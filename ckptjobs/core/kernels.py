@@ -29,15 +29,9 @@ def _in_range(bits: Array, source: DType, target: DType) -> bool:
     return bool(bits.view(f"i{source.size}").max() <= largest and bits.max() <= sign | largest)
 
 
-def holds(dtype: DType, magnitude: float) -> bool:
-    """Whether `convert_in_range` may take float32 values up to this size to the dtype."""
-    narrower = dtype in _CODES and dtype is not FLOAT32
-    return narrower and magnitude <= np.uint32(_largest_bits(FLOAT32, dtype)).view(np.float32).item()
-
-
 def convert_in_range(values: Array, dtype: DType, out: Array | None = None) -> Array:
     """For values that are known to be finite. One that is too large becomes the dtype's largest."""
-    direct = out is not None and out.flags.c_contiguous
+    direct = out is not None and out.flags.c_contiguous and out.flags.aligned  # a DCP chunk may lie at any byte
     made = out.view(dtype.numeric) if out is not None and direct else np.empty(values.shape, dtype.numeric)
     numkong.astype(values.reshape(-1), _CODES[dtype], out=made.reshape(-1))  # type: ignore[arg-type]
     if out is not None and not direct:
@@ -68,9 +62,15 @@ def widened(bits: Array, dtype: DType) -> Array:
     return out
 
 
-def magnitudes(bits: Array, dtype: DType) -> Array:
-    """A float's bits without the sign. They are ordered as the absolute values are, with NaNs last."""
-    return bits & (1 << 8 * dtype.size - 1) - 1
+def peaks(bits: Array, dtype: DType, axis: int) -> Array:
+    """The bits of the largest magnitudes along an axis. Those of a NaN are larger than any number's.
+
+    As signed integers the largest is the largest positive value, and as unsigned ones the most negative.
+    """
+    without_sign = (1 << 8 * dtype.size - 1) - 1
+    positive = bits.view(f"i{dtype.size}").max(axis).view(dtype.raw)
+    found: Array = np.maximum(positive & without_sign, bits.max(axis) & without_sign)
+    return found
 
 
 def to_int8(values: Array) -> Array:

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ckptjobs.core import fused
 from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.reads import Reads
@@ -25,8 +26,6 @@ _SMALL_RUN = 32 << 10  # bytes below which it is quicker to read many runs at on
 _SORTED_AT_ONCE = BLOCK // 4
 _COMPUTED_AT_ONCE = BLOCK // 8  # elements, as arithmetic widens them to float32
 _ROWS = 128  # regions end at multiples of this where they can, as the blocks of quantised weights do
-_STRIP = 256, 1024
-_LINE = 64  # bytes, of the processor's cache
 
 
 @lru_cache(1 << 12)
@@ -54,21 +53,14 @@ def window(array: Array, start: Shape, shape: Shape) -> Array:
 
 
 def assign(out: Array, source: Array) -> None:
-    """Copy. Where that transposes, numpy alone would miss the cache at every element, so strips are gathered first."""
+    """Copy, at speed even where that transposes."""
     out, source = out.squeeze(), source.squeeze()
     if out.ndim != 2 or (out.strides[0] < out.strides[1]) == (source.strides[0] < source.strides[1]):
         out[...] = source
-        return
-    if out.strides[0] > out.strides[1]:
-        out, source = out.T, source.T
-    width = min(out.shape[1], _STRIP[1])
-    lines = -(-width * out.itemsize // _LINE) | 1  # rows that are an odd number of lines apart never evict each other
-    strip = np.empty((min(len(out), _STRIP[0]), lines * _LINE // out.itemsize), out.dtype)
-    for row, column in product(range(0, len(out), _STRIP[0]), range(0, out.shape[1], _STRIP[1])):
-        tile = np.s_[row : row + _STRIP[0], column : column + _STRIP[1]]
-        gathered = window(strip, (0, 0), source[tile].shape)
-        gathered[...] = source[tile]
-        out[tile] = gathered
+    elif out.strides[0] > out.strides[1]:
+        fused.transpose(source.T, out)
+    else:
+        fused.transpose(source, out.T)
 
 
 def regions(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
@@ -214,15 +206,21 @@ class Held(Lazy):
 
 
 class Computed(Lazy):
-    """Values that `compute(start, out, reader)` writes into `out`, which has their raw dtype, for any region."""
+    """Values that `compute(start, out, reader)` writes into `out`, which has their raw dtype, for any region.
 
-    __slots__ = ("compute",)
+    With `widens` false it keeps no wide copy of a region, and so is given a whole block at a time.
+    """
 
-    def __init__(self, dtype: DType, shape: Shape, compute: Callable[[Shape, Array, Reader], None]) -> None:
+    __slots__ = ("at_once", "compute")
+
+    def __init__(
+        self, dtype: DType, shape: Shape, compute: Callable[[Shape, Array, Reader], None], widens: bool = True
+    ) -> None:
         self.dtype, self.shape, self.compute = dtype, shape, compute
+        self.at_once = _COMPUTED_AT_ONCE if widens else BLOCK // max(dtype.size, 2)
 
     def fill(self, start: Shape, out: Array, reader: Reader) -> None:
-        for corner, shape in regions(out.shape, _COMPUTED_AT_ONCE):
+        for corner, shape in regions(out.shape, self.at_once):
             self.compute(tuple(map(int.__add__, start, corner)), window(out, corner, shape), reader)
 
     def request(self, start: Shape, out: Array, reads: Reads) -> None:

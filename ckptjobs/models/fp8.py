@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ckptjobs.core import kernels
+from ckptjobs.core import fused, kernels
 from ckptjobs.core.dtypes import BFLOAT16, FLOAT8, FLOAT32, UINT8, Array, DType
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Computed, Lazy, Shape
-from ckptjobs.core.reader import Reader
+from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.values import cast
 
 SCALE = "_scale_inv"
@@ -37,48 +37,42 @@ def _grid(shape: Shape, block: Shape) -> Shape:
     return (*shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=True)))
 
 
-def _row_of_blocks(start: Shape, block: Shape) -> Shape:
-    """The index of the scales for a strip that begins here."""
-    return (*start[:-2], start[-2] // block[0])
+def _matrices(start: Shape, out: Array) -> Iterator[tuple[Shape, Shape]]:
+    """Each matrix of a region: its index in the tensor, and in `out`."""
+    for index in product(*map(range, out.shape[:-2])):
+        yield tuple(map(int.__add__, start, index)), index
 
 
-def _strips(start: Shape, out: Array, height: int) -> Iterator[tuple[Shape, Array]]:
-    """The start and the view of each matrix of `out`'s rows that lie in one row of blocks."""
-    first, stop = start[-2], start[-2] + out.shape[-2]
-    edges = [first, *range(first - first % height + height, stop, height), stop]
-    for outer in np.ndindex(out.shape[:-2]):
-        for low, high in pairwise(edges):
-            yield (*map(int.__add__, start[:-2], outer), low, start[-1]), out[outer][low - first : high - first]
+def _blocks_over(first: int, count: int, side: int) -> slice:
+    return slice(first // side, (first + count - 1) // side + 1)
 
 
 def _for_each_column(of_blocks: Array, first: int, count: int, width: int) -> Array:
     if width > count:  # a config may name a width that is too large to repeat
-        return of_blocks.take(np.arange(first, first + count) // width)
-    blocks = of_blocks[first // width : (first + count - 1) // width + 1]
-    return blocks.repeat(width)[first % width :][:count]
+        return of_blocks.take(np.arange(first, first + count) // width, 1)
+    return of_blocks[:, _blocks_over(first, count, width)].repeat(width, 1)[:, first % width :][:, :count]
+
+
+def _scale(bits: Array, source: DType, out: Array, target: DType, corner: Shape, factors: Array, block: Shape) -> None:
+    """For the part of a matrix that begins at `corner`. `factors` has the rows of blocks that it touches, whole."""
+    by_column = _for_each_column(factors, corner[1], out.shape[1], block[1])
+    fused.scale(bits, source, out, target, by_column, corner[0] % block[0], block[0])
 
 
 def _dequantized(weight: Lazy, scales: Lazy, block: Shape, dtype: DType) -> Lazy:
-    def all_scales(reader: Reader) -> tuple[Array, bool]:
-        """With whether they take every finite weight to a value in range."""
+    def all_scales(reader: Reader) -> Array:
         values = scales.values(reader).astype(np.float32)
-        values = np.exp2(values - 127) if scales.dtype is UINT8 else values
-        largest = float(np.abs(values).max()) * float(_LARGEST)
-        return values, weight.dtype is FLOAT8 and kernels.holds(dtype, largest)
+        return np.exp2(values - 127) if scales.dtype is UINT8 else values
 
     def compute(start: Shape, out: Array, reader: Reader) -> None:
         share = out.size / prod(weight.shape)
-        factors, are_small = reader.shelf.value(scales, 4 * prod(scales.shape), partial(all_scales, reader), share)
-        values = np.empty(out.shape, np.float32)
-        are_finite = kernels.convert(weight.crop(start, out.shape).read(reader), weight.dtype, FLOAT32, values)
-        for corner, strip in _strips(start, values, block[0]):
-            strip *= _for_each_column(factors[_row_of_blocks(corner, block)], corner[-1], strip.shape[1], block[1])
-        if are_finite and are_small:
-            kernels.convert_in_range(values, dtype, out)
-        else:
-            kernels.convert(values, FLOAT32, dtype, out)
+        factors = reader.shelf.value(scales, 4 * prod(scales.shape), partial(all_scales, reader), share)
+        bits = weight.crop(start, out.shape).read(reader)
+        blocks = _blocks_over(start[-2], out.shape[-2], block[0])
+        for matrix, index in _matrices(start, out):
+            _scale(bits[index], weight.dtype, out[index], dtype, start[-2:], factors[matrix][blocks], block)
 
-    return Computed(dtype, weight.shape, compute)
+    return Computed(dtype, weight.shape, compute, widens=False)
 
 
 def dequantized(
@@ -111,36 +105,43 @@ class _Quantized(Lazy):
         self._known: dict[Shape, Array] = {}
 
     def fill(self, start: Shape, out: Array, reader: Reader) -> None:
-        height, width = self._block
-        for corner, strip in _strips(start, out, height):
-            index = _row_of_blocks(corner, self._block)
-            rows = self._rows(index, reader)
-            multipliers = self._known[index] = self._multipliers(rows)
-            bits = rows[corner[-2] % height :, corner[-1] :][: strip.shape[0], : strip.shape[1]]
-            values = kernels.widened(bits, self._weight.dtype)
-            values *= _for_each_column(multipliers, corner[-1], strip.shape[1], width)
-            kernels.convert_in_range(values, FLOAT8, strip)
+        height = self._block[0]
+        step = height * max(1, BLOCK // self._weight.dtype.size // (height * self.shape[-1]))
+        first, stop = start[-2], start[-2] + out.shape[-2]
+        edges = [first, *range(first - first % height + step, stop, step), stop]
+        for (matrix, index), (low, high) in product(_matrices(start, out), pairwise(edges)):
+            self._fill_rows(matrix, (low, start[-1]), out[index][low - first : high - first], reader)
+
+    def _fill_rows(self, matrix: Shape, corner: Shape, out: Array, reader: Reader) -> None:
+        blocks = _blocks_over(corner[0], len(out), self._block[0])
+        whole = self._rows(matrix, blocks, reader)
+        multipliers = self._multipliers(whole)
+        self._known.update(((*matrix, number), row) for number, row in enumerate(multipliers, blocks.start))
+        bits = whole[corner[0] % self._block[0] :, corner[1] :][: out.shape[0], : out.shape[1]]
+        _scale(bits, self._weight.dtype, out, FLOAT8, corner, multipliers, self._block)
 
     def scales(self, start: Shape, out: Array, reader: Reader) -> None:
-        for corner, row in _strips(start, out, 1):
-            multipliers = self._known.pop(corner[:-1], None)
-            if multipliers is None:
-                multipliers = self._multipliers(self._rows(corner[:-1], reader))
-            inverse = 1 / multipliers[corner[-1] : corner[-1] + row.size]
-            row.view(self._scale_dtype.numeric)[0] = np.log2(inverse) + 127 if self._scale_dtype is UINT8 else inverse
+        for matrix, index in _matrices(start, out):
+            for number, row in enumerate(out[index].view(self._scale_dtype.numeric), start[-2]):
+                multipliers = self._known.pop((*matrix, number), None)
+                if multipliers is None:
+                    [multipliers] = self._multipliers(self._rows(matrix, slice(number, number + 1), reader))
+                inverse = 1 / multipliers[start[-1] : start[-1] + row.size]
+                row[...] = np.log2(inverse) + 127 if self._scale_dtype is UINT8 else inverse
 
-    def _rows(self, index: Shape, reader: Reader) -> Array:
-        """The bits of a row of blocks."""
-        first = index[-1] * self._block[0]
-        shape = min(self._block[0], self.shape[-2] - first), self.shape[-1]
-        rows = self._weight.crop((*index[:-1], first, 0), (*[1] * (self.ndim - 2), *shape))
-        return rows.read(reader).reshape(shape)
+    def _rows(self, matrix: Shape, blocks: slice, reader: Reader) -> Array:
+        """The bits of whole rows of blocks."""
+        first, stop = blocks.start * self._block[0], min(blocks.stop * self._block[0], self.shape[-2])
+        shape = stop - first, self.shape[-1]
+        return self._weight.crop((*matrix, first, 0), (*[1] * len(matrix), *shape)).read(reader).reshape(shape)
 
     def _multipliers(self, rows: Array) -> Array:
         """What each block's values are multiplied by, and so the reciprocal of its stored scale."""
-        of_columns = kernels.magnitudes(rows, self._weight.dtype).max(axis=0)
-        of_blocks = np.maximum.reduceat(of_columns, np.arange(0, len(of_columns), self._block[1]))
-        peak = kernels.widened(of_blocks, self._weight.dtype)
+        (height, width), columns = self._block, rows.shape[1]
+        full, rest = np.split(rows, [len(rows) - len(rows) % height])
+        parts = [part.reshape(-1, min(height, len(part)), columns) for part in (full, rest) if len(part)]
+        of_columns = np.concatenate([kernels.peaks(part, self._weight.dtype, 1) for part in parts])
+        peak = kernels.widened(np.maximum.reduceat(of_columns, np.arange(0, columns, width), 1), self._weight.dtype)
         if not np.isfinite(peak).all():
             raise Refusal("--quantize-like-origin", "a weight is NaN or infinite", "Use an earlier iteration.")
         with np.errstate(over="ignore"):  # a reciprocal and a product, as torch divides a number by a tensor

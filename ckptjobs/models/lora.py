@@ -9,14 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ckptjobs.core import dtypes, kernels
+from ckptjobs.core import fused
 from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Computed, Lazy, Shape, join, stack
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.values import cast
-
-_SUMMED_AT_ONCE = 1 << 17  # elements, whose float64 sums stay in the processor's cache
 
 _FACTOR = re.compile(
     r"(?P<module>.+)\.(?P<kind>lora_(?:embedding_)?)(?P<side>[AB])(?:\.(?P<adapter>(?!bias$)[^.]+))??(?:\.weight)?"
@@ -115,17 +113,10 @@ def merged(weight: Lazy, factors: Factors, scale: float, transposed: bool, dtype
     def compute(start: Shape, out: Array, reader: Reader) -> None:
         size, share = 8 * (prod(left.shape) + prod(right.shape)), out.size / prod(weight.shape)
         rows, columns = reader.shelf.value(compute, size, partial(widened_factors, reader), share)
-        base = weight.crop(start, out.shape).values(reader)
         rows, columns = rows[start[0] : start[0] + len(out)], columns[:, start[1] : start[1] + out.shape[1]]
-        total = np.empty(out.shape, np.float32 if max(dtype.size, weight.dtype.size) <= 4 else np.float64)
-        if weight.dtype is dtypes.FLOAT16:  # which numpy widens slowly
-            base = kernels.widened(base, weight.dtype)
-        step = max(1, _SUMMED_AT_ONCE // len(out))
-        for tile in (np.s_[:, first : first + step] for first in range(0, out.shape[1], step)):
-            np.add(rows @ columns[tile], base[tile], out=total[tile], dtype=np.float64, casting="same_kind")
-        kernels.convert(total, dtypes.BY_NAME[total.dtype.name], dtype, out)
+        fused.add_product(weight.crop(start, out.shape).read(reader), weight.dtype, out, dtype, rows, columns)
 
-    return Computed(dtype, weight.shape, compute)
+    return Computed(dtype, weight.shape, compute, widens=False)
 
 
 def _of_expert(factors: Factors, expert: int, experts: int) -> Factors:

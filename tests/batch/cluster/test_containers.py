@@ -64,6 +64,14 @@ def test_the_image_runs_as_a_user_that_it_does_not_know():
     slurm(*line, "--entrypoint=python", podman["image"], "-c", "import torch._dynamo, transformers.modeling_utils")
 
 
+def test_the_image_has_the_compiled_loops_and_no_compiler():
+    check = "import shutil, ckptjobs.core._loops; print(shutil.which('cc'))"
+    assert (
+        slurm("apptainer", "exec", *box("apptainer")["args"], box("apptainer")["image"], "python", "-Ic", check)
+        == "None"
+    )
+
+
 def test_a_path_that_cannot_be_mounted_and_a_missing_image_are_refused_by_name(project):
     project.save(100, run="a:b")
     project.write({"container": box("apptainer")}, runs=["a:b"])
