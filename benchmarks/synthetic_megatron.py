@@ -49,4 +49,4 @@ def write(hf_config: Mapping[str, Any], root: Path, *, sparse: bool, tp: int = 1
     origin = hf.weight_shards(model.to_hf(tensors, "the benchmark")[0], 5 * 10**9)
     _save([*origin, json_file(hf.CONFIG, hf_config)], root / "origin", sparse=True)
     stored = dcp.Contents(root / "in" / "release")
-    return sum(len(stored.boxes(name)) for name in stored)
+    return sum(len(stored.chunks(name)) for name in stored)

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 log = logging.getLogger("ckptjobs")
 
-_NUMBER = re.compile(r"[0-9]+")
+_NUMBER = re.compile(r"(0*)([0-9]+)")
 
 
 class Refusal(Exception):
@@ -43,13 +43,19 @@ class Stopped(BaseException):
 
 
 @lru_cache(1 << 12)
-def _with_padded_numbers(word: str) -> str:
-    return _NUMBER.sub(lambda number: f"\0{number[0].zfill(20)}\0", word)
+def _with_counted_numbers(word: str) -> str:
+    """Each number lies between the count of its digits and that of its leading zeros."""
+
+    def counted(number: re.Match[str]) -> str:
+        zeros, digits = number.groups()
+        return f"\0{chr(min(len(digits), 99))}{digits}{chr(min(len(zeros), 99))}"
+
+    return _NUMBER.sub(counted, word)
 
 
 def natural(name: str) -> str:
     """A sort key under which layer 2 comes before layer 10."""
-    return f"{'.'.join(map(_with_padded_numbers, name.split('.')))}\0\0{name}"
+    return ".".join(map(_with_counted_numbers, name.split(".")))
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

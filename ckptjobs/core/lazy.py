@@ -30,7 +30,7 @@ _ROWS = 128  # regions end at multiples of this where they can, as the blocks of
 
 @lru_cache(1 << 12)
 def shared(values: T) -> T:
-    """One object for equal tuples. A mixture of experts has a million, of few kinds."""
+    """One object for equal tuples or sizes. A mixture of experts has a million, of few kinds."""
     return values
 
 
@@ -175,6 +175,15 @@ class Lazy:
         start, shape, others = _selection(self.shape, index, axis % self.ndim)
         return self.crop(start, shape).permute(*others)
 
+    def unstack(self) -> list["Lazy"]:
+        """`select` at each place of the first axis."""
+        others = tuple(range(1, self.ndim))
+        return [piece.permute(*others) for piece in self.slices(0)]
+
+    def slices(self, axis: int) -> list["Lazy"]:
+        """`narrow` to each place of an axis. A subclass may find all at once, as for a stack of experts."""
+        return [self.narrow(axis, index, 1) for index in range(self.shape[axis])]
+
     def unsqueeze(self, axis: int = 0) -> "Lazy":
         axis %= self.ndim + 1
         return self.permute(*range(axis), None, *range(axis, self.ndim))
@@ -257,6 +266,12 @@ class _Cropped(Moved):
         assert _lies_within(start, shape, self.shape), self
         return self if shape == self.shape else self.source.crop(tuple(map(int.__add__, start, self.corner)), shape)
 
+    def slices(self, axis: int) -> list[Lazy]:
+        if self.shape[axis] != self.source.shape[axis]:
+            return super().slices(axis)
+        shape = replaced(self.shape, axis, 1)
+        return [piece.crop(self.corner, shape) for piece in self.source.slices(axis)]
+
     def stored_run(self, first: int) -> Lazy | None:
         run = self.source.stored_run(self.corner[0] + first)
         return run and run.narrow(0, 0, min(run.shape[0], self.shape[0] - first))
@@ -310,6 +325,12 @@ class _Rearranged(Moved):
             return super().crop(start, shape)
         return self.source.crop(*_in_source(self.axes.of_source, start, shape)).permute(*self.axes.order)
 
+    def unstack(self) -> list[Lazy]:
+        first, *others = self.axes.order
+        if self.axes.along_rows is not None or first is None or 0 in self.shape:
+            return super().unstack()
+        return [piece.permute(*others) for piece in self.source.slices(first)]
+
     def request(self, start: Shape, out: Array, reads: Reads) -> None:
         if self.axes.along_rows is None:
             self._pass_on(start, out, reads)
@@ -350,13 +371,20 @@ class _Rearranged(Moved):
         self.source.request(corner, out.transpose(self.axes.in_source_order).reshape(shape), reads)
 
 
+@lru_cache(1 << 8)
+def _edges(shapes: tuple[Shape, ...], axis: int) -> tuple[Shape, Shape]:
+    """Where each part begins and the last ends, and the shape of them all."""
+    assert len({replaced(shape, axis, 0) for shape in shapes}) == 1, shapes
+    edges = 0, *accumulate([shape[axis] for shape in shapes])
+    return edges, replaced(shapes[0], axis, edges[-1])
+
+
 class _Joined(Moved):
     __slots__ = ("axis", "edges", "parts")
 
     def __init__(self, parts: Sequence[Lazy], axis: int) -> None:
-        self.parts, self.axis, self.dtype = parts, axis, parts[0].dtype
-        self.edges = shared((0, *accumulate([part.shape[axis] for part in parts])))
-        self.shape = shared(replaced(parts[0].shape, axis, self.edges[-1]))
+        self.parts, self.axis, self.dtype = tuple(parts), axis, parts[0].dtype
+        self.edges, self.shape = _edges(tuple([part.shape for part in parts]), axis)
 
     def request(self, start: Shape, out: Array, reads: Reads) -> None:
         axis, edges = self.axis, self.edges
@@ -371,11 +399,16 @@ class _Joined(Moved):
 
     def crop(self, start: Shape, shape: Shape) -> Lazy:
         """A region inside one part needs nothing of the others, as with a layer or an expert of a stack."""
-        first = start[self.axis]
-        index = bisect_right(self.edges, first) - 1
-        if index < len(self.parts) and first + shape[self.axis] <= self.edges[index + 1]:
-            return self.parts[index].crop(replaced(start, self.axis, first - self.edges[index]), shape)
+        axis, edges = self.axis, self.edges
+        index = bisect_right(edges, start[axis]) - 1
+        if index < len(self.parts) and start[axis] + shape[axis] <= edges[index + 1]:
+            part = self.parts[index]
+            return part if shape == part.shape else part.crop(replaced(start, axis, start[axis] - edges[index]), shape)
         return super().crop(start, shape)
+
+    def slices(self, axis: int) -> list[Lazy]:
+        is_stack = axis == self.axis and self.edges == tuple(range(len(self.edges)))
+        return list(self.parts) if is_stack else super().slices(axis)
 
     def stored_run(self, first: int) -> Lazy | None:
         index = bisect_right(self.edges, first) - 1
@@ -502,7 +535,7 @@ def join(parts: Sequence[Lazy], axis: int = 0) -> Lazy:
     if len(parts) == 1:
         return parts[0]
     axis %= parts[0].ndim
-    assert len({(part.dtype, replaced(part.shape, axis, 0)) for part in parts}) == 1, parts
+    assert len({part.dtype for part in parts}) == 1, parts
     return _Joined(parts, axis)
 
 

@@ -1,10 +1,11 @@
 """The leaves of a lazy tensor: bytes in a file."""
 
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from math import prod
 from operator import mul
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +52,17 @@ def checked_shape(value: object, file: SourceFile, what: str) -> Shape:
             if what in ("strides", "offsets") or size <= limits.TENSOR_BYTES:
                 return tuple(value)
     raise file.damaged(f"the {what} of a tensor must be up to {limits.AXES} counts, of a size that can exist")
+
+
+def checked_shapes(values: list[Any], file: SourceFile, what: str) -> list[Shape]:
+    """`checked_shape` of each, without a Python loop where all are tuples of integers."""
+    if set(map(type, values)) <= {tuple} and max(map(len, values), default=0) <= limits.AXES:
+        counts = list(chain.from_iterable(values))
+        if set(map(type, counts)) <= {int}:
+            for value in set(values) if what == "shape" else zip(set(counts)):
+                checked_shape(value, file, what)
+            return values
+    return [checked_shape(value, file, what) for value in values]
 
 
 class Stored(Moved):

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, product, repeat
+from math import prod
 from pathlib import Path
 
 from ckptjobs.core.dtypes import DType
@@ -15,8 +16,29 @@ Tile = tuple[Shape, Lazy]
 _MOST_CUTS_A_CHUNK = 64
 
 
+def _grid(dtype: DType, shape: Shape, tiles: Sequence[Tile]) -> Lazy | None:
+    """None unless the chunks are all alike and tile the tensor. Most do, and that needs no search."""
+    size = tiles[0][1].shape if tiles else ()
+    if {(part.dtype, part.shape) for _, part in tiles} != {(dtype, size)} or len(size) != len(shape) or 0 in size:
+        return None
+    counts = [length // step for length, step in zip(shape, size, strict=True)]
+    if prod(counts) != len(tiles) or prod(size) * len(tiles) != prod(shape):
+        return None
+    by_corner = dict(tiles)
+    try:
+        parts = [by_corner[at] for at in product(*map(range, repeat(0), shape, size))]
+    except KeyError:
+        return None
+    for axis, count in reversed(list(enumerate(counts))):
+        if count > 1:
+            parts = [join(parts[first : first + count], axis) for first in range(0, len(parts), count)]
+    return parts[0]
+
+
 def assemble(dtype: DType, shape: Shape, tiles: Sequence[Tile], where: Path, name: str) -> Lazy:
     """Cut the tensor into slabs, axis by axis, so that finding a region's chunks is a bisection on each axis."""
+    if whole := _grid(dtype, shape, tiles):
+        return whole
     budget = _MOST_CUTS_A_CHUNK * len(tiles)
 
     def refuse(cause: str) -> Refusal:

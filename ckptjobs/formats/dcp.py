@@ -1,6 +1,8 @@
 """Reading a PyTorch distributed checkpoint: its index at once, and each chunk's own header when it is first needed."""
 
+import marshal
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from math import prod
@@ -13,7 +15,7 @@ from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.core.lazy import Lazy, Shape
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import RESTORE, Record, SourceFile, named_by
-from ckptjobs.core.stored import checked_shape
+from ckptjobs.core.stored import checked_shape, checked_shapes
 from ckptjobs.core.streams import overlapped
 from ckptjobs.core.tiles import Tile, assemble
 from ckptjobs.formats import dcp_index, pickles, torch_file
@@ -53,14 +55,16 @@ class Contents(Mapping[str, Lazy]):
         if not indexes:
             raise Refusal(folder, f"it has no {INDEX}, so the save did not finish or this is no DCP folder", RESTORE)
         self.folder = folder
-        self.objects: list[str] = []
-        """The names of values that are no tensors."""
+        self.objects: dict[str, Place | None] = {}
+        """By name, the values that are no tensors."""
         self.paths: dict[str, tuple[Any, ...]] = {}
-        """Name -> the keys that led to it in the nested state dict, where the index says."""
+        """Name -> the keys that led to it in the nested state dict, where the index gives others than the name."""
         self._entries: dict[str, list[dict[str, Any]]] = {}
-        self._places: dict[str, dict[Shape, Place]] = {}
+        self._places: dict[str, dict[Shape, Place]] = defaultdict(dict)
         """By name and offsets. Each has been checked, and its `file` is a `SourceFile`."""
         self._files: set[Path] = set()
+        self._chunks: dict[str, tuple[bytes, list[Lazy]]] = {}
+        """Offsets, packed, and chunks. They replace a tensor's boxes and places, which take three times the memory."""
         self._tensors: dict[str, Lazy] = {}
         self._repeated: list[tuple[str, Shape, Place]] = []
         for name in indexes:
@@ -75,26 +79,31 @@ class Contents(Mapping[str, Lazy]):
         if len(entries) > limits.TENSORS or len(places) > limits.CHUNKS:
             raise index.damaged(f"it lists more than {limits.TENSORS} tensors or {limits.CHUNKS} chunks")
         for name, entry in entries.items():
-            if fields := attributes(entry):
+            if type(entry) is not dcp_index.NoTensor and (fields := attributes(entry)):
                 self._entries.setdefault(name, []).append(fields)
             elif name not in self._entries:
-                self.objects.append(name)
+                self.objects.setdefault(name)
         if isinstance(paths := metadata.get("planner_data"), dict):
-            self.paths |= {name: path for name, path in paths.items() if isinstance(path, tuple)}
-        self._add_places({seen_as(Key, key): seen_as(Place, place) for key, place in places.items()})
+            self.paths |= {name: path for name, path in paths.items() if isinstance(path, tuple) and path != (name,)}
+        metadata.clear()
+        del entries, paths  # so that the places can have their memory
+        self._add_places(seen_as(Key, places), seen_as(Place, places.values()))
 
-    def _add_places(self, places: dict[Key, Place]) -> None:
-        ends: dict[str, int] = {}
-        for key, place in places.items():
-            if not dcp_index.is_sound(key, place):
-                raise self._index.damaged("the place of one of its chunks is damaged")
-            ends[place.file] = max(ends.get(place.file, 0), place.start + place.size)
+    def _add_places(self, keys: list[Key], places: list[Place]) -> None:
+        if not dcp_index.are_sound(keys, places):
+            raise self._index.damaged("the place of one of its chunks is damaged")
+        ends = dict.fromkeys([place.file for place in places], 0)
+        for place in places:
+            if place.start + place.size > ends[place.file]:
+                ends[place.file] = place.start + place.size
         files = _data_files(self._index.path, ends)
         self._files |= {file.path for file in files.values()}
-        for key, place in places.items():
-            offsets = checked_shape(key.offsets, self._index, "offsets")
+        all_offsets = checked_shapes([key.offsets for key in keys], self._index, "offsets")
+        for key, offsets, place in zip(keys, all_offsets, places, strict=True):
             place.file = files.get(place.file, place.file)  # two keys may share a place
-            if self._places.setdefault(key.name, {}).setdefault(offsets, place) is not place:
+            if not offsets and key.name in self.objects:
+                self.objects[key.name] = self.objects[key.name] or place
+            elif self._places[key.name].setdefault(offsets, place) is not place:
                 self._repeated.append((key.name, offsets, place))
 
     def __iter__(self) -> Iterator[str]:
@@ -121,24 +130,22 @@ class Contents(Mapping[str, Lazy]):
 
     def replicas(self) -> Iterator[tuple[str, Lazy, Lazy]]:
         """Ranks with an index each all save what they replicate. Gives the name, the chunk used, and the other."""
-        boxes = cache(self.boxes)
+        by_offsets = cache(lambda name: dict(self.chunks(name)))
         for name, offsets, place in self._repeated:
-            shapes = [shape for at, shape in boxes(name) if at == offsets] if name in self else []
-            if len(shapes) == 1 and 0 not in shapes[0]:
-                both = self._place(name, offsets), place
-                used, other = (_chunk(name, self.header(name).dtype, shapes[0], one) for one in both)
-                yield name, used, other
+            if name in self and (used := by_offsets(name).get(offsets)):
+                yield name, used, _chunk(name, used.dtype, used.shape, place)
 
-    def boxes(self, name: str) -> list[tuple[Shape, Shape]]:
+    def _boxes(self, name: str) -> list[tuple[Shape, Shape]]:
         """The offsets and shape of each chunk. Replicas, which several indexes may list, count once."""
         found: dict[tuple[Shape, Shape], None] = {}
         for entry in self._entries[name]:
             chunks = entry.get("chunks")
             if not isinstance(chunks, list):
                 raise self._index.damaged(f"the chunks of {name} are damaged")
-            for chunk in (seen_as(Box, saved) for saved in chunks):
-                offsets = checked_shape(getattr(chunk, "offsets", None), self._index, "offsets")
-                found[offsets, checked_shape(getattr(chunk, "sizes", None), self._index, "shape")] = None
+            boxes = seen_as(Box, chunks)
+            offsets = checked_shapes([getattr(box, "offsets", None) for box in boxes], self._index, "offsets")
+            shapes = checked_shapes([getattr(box, "sizes", None) for box in boxes], self._index, "shape")
+            found |= dict.fromkeys(zip(offsets, shapes, strict=True))
         return list(found)
 
     def __getitem__(self, name: str) -> Lazy:
@@ -149,12 +156,20 @@ class Contents(Mapping[str, Lazy]):
 
     def chunks(self, name: str) -> list[Tile]:
         """Each with its offsets, and not yet held against the tensor's shape."""
+        if name in self._chunks:
+            packed, chunks = self._chunks[name]
+            return list(zip(marshal.loads(packed), chunks, strict=True))
         dtype = self.header(name).dtype
-        boxes = ((at, shape) for at, shape in self.boxes(name) if 0 not in shape)
-        return [(at, _chunk(name, dtype, shape, self._place(name, at))) for at, shape in boxes]
+        boxes = [(at, shape) for at, shape in self._boxes(name) if 0 not in shape]
+        chunks = [_chunk(name, dtype, shape, self._place(name, at)) for at, shape in boxes]
+        offsets = [at for at, _ in boxes]
+        self._chunks[name] = marshal.dumps(offsets), chunks
+        self._places.pop(name, None)
+        self._entries[name] = [self._entries[name][0] | {"chunks": None}]
+        return list(zip(offsets, chunks, strict=True))
 
     def _place(self, name: str, offsets: Shape) -> Place:
-        place = self._places.get(name, {}).get(offsets)
+        place = self.objects[name] if not offsets and name in self.objects else self._places[name].get(offsets)
         if place is None:
             raise self._index.damaged(f"it does not say where the chunk of {name} at {list(offsets)} is stored")
         if place.transformed:

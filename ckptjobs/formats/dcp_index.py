@@ -1,8 +1,12 @@
 """A DCP folder's `.metadata`, unpickled in little memory: a large run's lists a million chunks."""
 
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from ckptjobs.core import limits
+from ckptjobs.core.lazy import shared
 from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats import pickles
 
@@ -43,27 +47,41 @@ class Place:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.file: Any = state.get("relative_path")
         self.start: Any = state.get("offset")
-        self.size: Any = state.get("length")
+        size = state.get("length")
+        self.size: Any = shared(size) if type(size) is int else size
         self.transformed = bool(state.get("transform_descriptors"))
+
+
+class NoTensor:
+    """`BytesStorageMetadata`. Megatron has one for each linear layer of each expert."""
+
+    __slots__ = ()
+
+    def __setstate__(self, state: object) -> None:
+        """It has none."""
 
 
 Entry = TypeVar("Entry", Box, Key, Place)
 
 
-def seen_as(kind: type[Entry], value: object) -> Entry:
+def seen_as(kind: type[Entry], values: Iterable[object]) -> list[Entry]:
     """A trainer with a writer of its own, such as OLMo-core, has classes of its own with the same attributes."""
-    if type(value) is kind:
-        return value
-    made = kind()
-    made.__setstate__(pickles.attributes(value))
-    return made
+
+    def converted(value: object) -> Entry:
+        made = kind()
+        made.__setstate__(pickles.attributes(value))
+        return made
+
+    return [value if type(value) is kind else converted(value) for value in values]
 
 
-def is_sound(key: Key, place: Place) -> bool:
-    if not (hasattr(key, "name") and hasattr(place, "file")):
+def are_sound(keys: Sequence[Key], places: Sequence[Place]) -> bool:
+    try:
+        names = chain(map(attrgetter("name"), keys), map(attrgetter("file"), places))
+        counts = [*map(attrgetter("start"), places), *map(attrgetter("size"), places)]
+        return set(map(type, names)) <= {str} and set(map(type, counts)) <= {int} and min(counts, default=0) >= 0
+    except AttributeError:  # the pickle gave one no state
         return False
-    has_names = type(key.name) is type(place.file) is str
-    return has_names and type(place.start) is type(place.size) is int and min(place.start, place.size) >= 0
 
 
 def _bytes_of(file: SourceFile) -> bytes:
@@ -83,6 +101,7 @@ def read(file: SourceFile) -> dict[str, Any]:
     builders: pickles.Builders = {
         ("torch", "Size"): shape,
         (_METADATA, "ChunkStorageMetadata"): Box,
+        (_METADATA, "BytesStorageMetadata"): NoTensor,
         (_METADATA, "MetadataIndex"): Key,
         ("torch.distributed.checkpoint.filesystem", "_StorageInfo"): Place,
     }

@@ -2,15 +2,18 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
+from itertools import islice
 from math import gcd, prod
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptjobs.core import dtypes, limits
+from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy, Shape, shared
 from ckptjobs.core.plan import File
@@ -29,12 +32,13 @@ class Contents:
 
 
 def _compact(entry: dict[str, Any]) -> Any:
-    """A tensor's entry as a tuple, at a quarter of the memory."""
+    """A tensor's entry as a tuple, at a quarter of the memory, if its values are of the right types."""
     code, shape, span = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
     if not (isinstance(code, str) and isinstance(shape, list) and isinstance(span, list)):
         return entry
-    is_counts = all(type(count) is int for count in shape)
-    return sys.intern(code), shared(tuple(shape)) if is_counts else shape, *span
+    if len(span) != 2 or set(map(type, shape + span)) != {int}:
+        return entry
+    return sys.intern(code), shared(tuple(shape)), *span
 
 
 def parse(header: bytes, file: SourceFile) -> Contents:
@@ -42,17 +46,21 @@ def parse(header: bytes, file: SourceFile) -> Contents:
     entries = parse_json(header, file.path, _compact)
     metadata = entries.pop("__metadata__", None)
     records = []
+
+    @cache
+    def kind(code: str, shape: Shape) -> tuple[DType, Shape, int]:
+        if (dtype := dtypes.BY_CODE.get(code)) is None:
+            cause = f"{name} has dtype {code[:50]}, which we cannot read"
+            raise Refusal(file.path, cause, f"The dtypes that work are {', '.join(dtypes.BY_CODE)}.")
+        return dtype, checked_shape(shape, file, "shape"), prod(shape) * dtype.size
+
     for name, entry in entries.items():
         if not isinstance(entry, tuple):
             raise file.damaged(f"its header does not describe {name[:200]!r} as a tensor")
-        if (dtype := dtypes.BY_CODE.get(entry[0])) is None:
-            cause = f"{name} has dtype {entry[0][:50]}, which we cannot read"
-            raise Refusal(file.path, cause, f"The dtypes that work are {', '.join(dtypes.BY_CODE)}.")
-        shape = checked_shape(entry[1], file, "shape")
-        span = checked_shape(entry[2:], file, "offsets")
-        if len(span) != 2 or span[1] - span[0] != prod(shape) * dtype.size:
+        dtype, shape, size = kind(*entry[:2])
+        if entry[3] - entry[2] != size:
             raise file.damaged(f"the byte range of {name} does not fit its shape and dtype")
-        records.append(Record(file, 8 + len(header) + span[0], shared(span[1] - span[0]), name=name))
+        records.append(Record(file, 8 + len(header) + entry[2], size, 0, name))
         entries[name] = Stored(records[-1], dtype, shape)
     size = 8 + len(header)
     for record in sorted(records, key=attrgetter("start", "size")):
@@ -86,27 +94,38 @@ def is_cut_short(path: Path) -> bool:
     return False
 
 
-@lru_cache(1 << 8)
-def _kind(code: str, shape: Shape) -> str:
-    return f'"dtype":"{code}","shape":[{",".join(map(str, shape))}]'
+class _Kind(NamedTuple):
+    size: int
+    text: str
+    place: tuple[int, bool]
 
 
 def file(name: str, tensors: Mapping[str, Lazy]) -> File:
     """Every tensor is aligned to its element size. Small ones come last, so that scales follow all their weights."""
     widest = max((tensor.dtype.size for tensor in tensors.values()), default=1)
 
-    def place(key: str) -> tuple[int, bool]:
-        size = tensors[key].nbytes
-        return -gcd(size, widest), size < _SMALL
+    @cache
+    def kind(dtype: DType, shape: Shape) -> _Kind:
+        size = prod(shape) * dtype.size
+        text = f'"dtype":"{dtype.code}","shape":[{",".join(map(str, shape))}]'
+        return _Kind(size, text, (-gcd(size, widest), size < _SMALL))
 
-    ordered, end = sorted(tensors, key=place), 0
-    header = bytearray(b'{"__metadata__":{"format":"pt"}')
-    for key in ordered:
-        tensor = tensors[key]
+    by_place = defaultdict(list)
+    for key, tensor in tensors.items():
         if tensor.dtype.code is None:
             raise Refusal(key, f"safetensors cannot hold its dtype, {tensor.dtype}", "Leave it out with --drop.")
-        start, end = end, end + tensor.nbytes
-        kind = _kind(tensor.dtype.code, tensor.shape)
-        header += f',{json.dumps(key)}:{{{kind},"data_offsets":[{start},{end}]}}'.encode()
-    header += b"}" + b" " * (-(9 + len(header)) % 64)
-    return File(name, [len(header).to_bytes(8, "little") + header, *map(tensors.__getitem__, ordered)])
+        by_place[kind(tensor.dtype, tensor.shape).place].append(key)
+    ordered = [key for place in sorted(by_place) for key in by_place[place]]
+    parts = [tensors[key] for key in ordered]
+
+    def entries() -> Iterator[str]:
+        end = 0
+        for key, tensor in zip(ordered, parts, strict=True):
+            size, text, _ = kind(tensor.dtype, tensor.shape)
+            yield f',{json.dumps(key)}:{{{text},"data_offsets":[{end},{end + size}]}}'
+            end += size
+
+    texts = entries()  # joined a few at a time, as a header may have a hundred megabytes
+    header = [b'{"__metadata__":{"format":"pt"}', *iter(lambda: "".join(islice(texts, 1000)).encode(), b""), b"}"]
+    header.append(b" " * (-(8 + sum(map(len, header))) % 64))
+    return File(name, [sum(map(len, header)).to_bytes(8, "little"), *header, *parts])

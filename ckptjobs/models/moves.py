@@ -64,16 +64,19 @@ class Move:
             if self.hf.transposed:
                 shape = (*shape[:-2], shape[-1], shape[-2])
             if self.hf.by_expert:
-                shapes |= dict.fromkeys(self._of_each_expert(name), shape[1:])
+                shapes |= dict.fromkeys(self._of_each_expert[name], shape[1:])
             elif self.hf.shards:
                 shapes |= {each: (rows, *shape[1:]) for each, rows in self._shards(name, shape[0]).items()}
             else:
                 shapes[name] = (1, *shape) if self.hf.unsqueezed else shape
         return shapes
 
-    def _of_each_expert(self, name: str) -> list[str]:
-        before, _, after = name.partition(EXPERT)
-        return [f"{before}{expert}{after}" for expert in range(self.shape[0])]
+    @cached_property
+    def _of_each_expert(self) -> dict[str, list[str]]:
+        """Each Hugging Face name, spelt out for every expert."""
+        around = {name: name.partition(EXPERT) for name in self.hf.tensors}
+        experts = range(self.shape[0])
+        return {name: [f"{before}{n}{after}" for n in experts] for name, (before, _, after) in around.items()}
 
     def _shards(self, name: str, rows: int) -> dict[str, int]:
         """Each one's name and rows. 10 rows in 3 shards are 4, 4 and 2."""
@@ -91,7 +94,7 @@ class Move:
             if self.hf.transposed:
                 tensor = _transposed(tensor)
             if self.hf.by_expert:
-                made |= {each: tensor.select(expert) for expert, each in enumerate(self._of_each_expert(name))}
+                made |= zip(self._of_each_expert[name], tensor.unstack(), strict=True)
             elif self.hf.shards:
                 shards = self._shards(name, tensor.shape[0])
                 made |= dict(zip(shards, tensor.split(list(shards.values()), 0), strict=True))
@@ -104,7 +107,7 @@ class Move:
         held = {}
         for name in self.hf.tensors:
             if self.hf.by_expert:
-                tensor = stack(_of_one_dtype({each: tensors[each] for each in self._of_each_expert(name)}))
+                tensor = stack(_of_one_dtype({each: tensors[each] for each in self._of_each_expert[name]}))
             elif self.hf.shards:
                 stem = name.partition(SHARD)[0]
                 tensor = join(_of_one_dtype({each: tensors[each] for each in self.hf_shapes if each.startswith(stem)}))

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import yaml
 from safetensors.torch import save_file
 
@@ -68,6 +69,17 @@ def test_hugging_face_to_itself_reshards_casts_and_leaves_pickles_behind(root, t
     assert_same_tensors(hf_weights(tmp_path / "out"), {name: tensor.float() for name, tensor in want.items()})
     assert (tmp_path / "out" / "model.safetensors.index.json").exists() and not list((tmp_path / "out").glob("*.bin"))
     ok("verify", tmp_path / "out", values=True)
+
+
+def test_a_cast_reaches_dcp_chunks_that_begin_at_any_byte(root, tmp_path):
+    ok("convert", root / "trained", tmp_path / "half", dtype="bfloat16")
+
+    ok("convert", tmp_path / "half", tmp_path / "out", to="dcp", dtype="float32")
+
+    want = {name: tensor.bfloat16().float() for name, tensor in hf_weights(root / "trained").items()}
+    got = {name: torch.zeros_like(tensor) for name, tensor in want.items()}
+    dcp.load(got, checkpoint_id=tmp_path / "out")
+    assert_same_tensors(got, want)
 
 
 @pytest.mark.parametrize("target", ["hf", "dcp", "megatron"])

@@ -1,13 +1,14 @@
 """Lazy tensors against numpy, on random trees, chunkings and regions."""
 
 import zlib
+from itertools import product
 from math import prod
 
 import numpy as np
 import pytest
 
 from ckptjobs import Refusal
-from ckptjobs.core import dtypes, lazy, stored
+from ckptjobs.core import dtypes, fused, lazy, stored
 from ckptjobs.core.errors import Corrupt
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import Record, SourceFile
@@ -90,7 +91,8 @@ class Maker:
                 return lazy.stack([tensor, padding], axis), np.stack([want, np.zeros_like(want)], axis)
             case 6:
                 index = self.below(want.shape[axis])
-                return tensor.select(index, axis), np.asarray(want.take(index, axis))
+                chosen = tensor.select(index, axis) if axis else tensor.unstack()[index]
+                return chosen, np.asarray(want.take(index, axis))
             case _:
                 shape, left = [], want.size
                 for _ in range(self.below(4)):
@@ -104,7 +106,7 @@ def test_any_region_of_any_tree_equals_numpy(tmp_path, monkeypatch, seed):
     if seed % 2:  # take the paths that large tensors take
         monkeypatch.setattr(stored, "_SPAN", 64)
         monkeypatch.setattr(stored, "_SKIP", 24)
-        monkeypatch.setattr(lazy, "_STRIP", (2, 3))
+        monkeypatch.setattr(fused, "_STRIP", (2, 3))
         monkeypatch.setattr(lazy, "_SMALL_RUN", 16)
         monkeypatch.setattr(lazy, "_SORTED_AT_ONCE", 32)
     for round_ in range(40):
@@ -143,6 +145,22 @@ def test_any_region_of_a_run_of_a_flat_buffer_equals_numpy_without_picking(tmp_p
                 np.testing.assert_array_equal(tensor.crop(start, box).read(reader), region)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_each_expert_of_a_layer_of_a_grid_of_chunks_equals_numpy(tmp_path, seed):
+    maker = Maker(tmp_path, seed)
+    size = (1, 1 + seed % 2, 1 + maker.below(4), 1 + maker.below(4))
+    want = maker.array(tuple(length * (1 + maker.below(3)) for length in size))
+    corners = list(product(*(range(0, whole, step) for whole, step in zip(want.shape, size, strict=True))))
+    maker.rng.shuffle(corners)
+    tiles = [(at, maker.stored(lazy.window(want, at, size))) for at in corners]
+    layer, want = assemble(maker.dtype, want.shape, tiles, tmp_path, "t").select(len(want) - 1), want[-1]
+    first = maker.below(want.shape[1])
+    rows, want_rows = layer.narrow(1, first, want.shape[1] - first), want[:, first:]
+    with Reader() as reader:
+        for stack, values in (layer, want), (rows, want_rows), (rows.permute(0, 2, 1), want_rows.transpose(0, 2, 1)):
+            np.testing.assert_array_equal([expert.read(reader) for expert in stack.unstack()], values)
+
+
 def boxes(*corners_and_shapes):
     return [
         (corner, lazy.Held(np.full(shape, n, np.uint8), dtypes.UINT8))
@@ -167,6 +185,7 @@ def test_chunks_need_not_lie_on_a_grid(tmp_path):
         (((1, 0), (3, 4)), "overlap"),
         (((2, 1), (2, 4)), "do not fit"),
         (((1, 0), (2, 4)), "overlap"),
+        (((0, 0), (2, 4)), "overlap"),
     ],
 )
 def test_chunks_that_do_not_cover_exactly_once_are_refused(tmp_path, second, cause):

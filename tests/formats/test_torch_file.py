@@ -140,7 +140,7 @@ def test_a_tiny_pickle_cannot_ask_for_gigabytes(tmp_path, data):
 def test_dcp_is_read_as_torch_wrote_it_and_written_as_torch_reads_it(tmp_path):
     found = dcp.Contents(save_dcp({"model": tensors(), "step": 7}, tmp_path / "in", thread_count=2))
     assert_reads_as(found, {f"model.{name}": tensor for name, tensor in tensors().items()})
-    assert (found.objects, found.load("step"), found.paths["model.view"]) == (["step"], 7, ("model", "view"))
+    assert ([*found.objects], found.load("step"), found.paths["model.view"]) == (["step"], 7, ("model", "view"))
 
     write(dcp_writer.files(found, {"step": 8}, paths=found.paths), tmp_path / "out")
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from math import prod
 from typing import Any
 
 from ckptjobs.core import dtypes
@@ -36,9 +37,10 @@ def stated_dtype(config: dict[str, Any]) -> DType | None:
 def held_dtypes(tensors: Mapping[str, Lazy]) -> list[DType]:
     """The dtypes of the unquantised matrices, commonest first."""
     sizes: Counter[DType] = Counter()
-    for name, tensor in tensors.items():
-        if tensor.ndim > 1 and tensor.dtype.floating and tensor.dtype.size > 1 and "scale" not in name:
-            sizes[tensor.dtype] += tensor.nbytes
+    kinds = Counter((tensor.dtype, tensor.shape) for name, tensor in tensors.items() if "scale" not in name)
+    for (dtype, shape), count in kinds.items():
+        if len(shape) > 1 and dtype.floating and dtype.size > 1:
+            sizes[dtype] += count * prod(shape) * dtype.size
     return [dtype for dtype, _ in sizes.most_common()]
 
 

@@ -118,8 +118,9 @@ def _without_dropped(found: Found, drop: Patterns, where: Path) -> Found:
     if beside := [name for name in found.beside if not drop.match(name)]:
         cause = f"the model is under {found.prefix!r}, but these weights lie outside that: {some(beside)}"
         raise Refusal(where, cause, f"{RIGHT_ORIGIN} If they are no part of the model, pass --prefix {found.prefix!r}.")
-    dropped = {name for name in found.state.weights if drop.match(name)}
-    state = found.state.rearranged(lambda tensors: {name: t for name, t in tensors.items() if name not in dropped})
+    state = found.state
+    if dropped := set(filter(drop.match, state.weights)):
+        state = state.rearranged(lambda tensors: {name: t for name, t in tensors.items() if name not in dropped})
     return replace(found, state=state, beside=(), dropped=[*found.dropped, *found.beside, *dropped])
 
 
@@ -161,7 +162,7 @@ def _fill_dtype(weights: Tensors, changes: Changes) -> dtypes.DType:
 
 def _mention_float32(weights: Tensors, origin: Origin) -> None:
     usual = precision.main_dtype(origin)
-    if config.held_dtypes(weights)[:1] == [FLOAT32] and usual and usual.size < 4:
+    if usual and usual.size < 4 and config.held_dtypes(weights)[:1] == [FLOAT32]:
         log.info("the weights are float32 and stay so; the origin is %s, and --dtype %s would cast them", usual, usual)
 
 

@@ -1,7 +1,8 @@
 """Fitting a checkpoint's tensors to an origin: each must have a place there, and each place must get a tensor."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, filterfalse
 from pathlib import Path
 
 from ckptjobs.core.errors import Refusal, natural, some
@@ -19,15 +20,18 @@ UNTIE = f'Use an origin whose {CONFIG} says "tie_word_embeddings": false.'
 class Fit:
     """Which tensor goes where. It depends on names and shapes alone, once ties are checked."""
 
-    sources: Mapping[str, str]
-    """Each name of the output that the checkpoint provides -> its name there. They differ only for tied tensors."""
+    names: Sequence[str]
+    """Those of the output that the checkpoint provides."""
+    tied: Mapping[str, str]
+    """Tied tensors go under the names that the output keeps. Each of those -> the name that the checkpoint has."""
     to_fill: Mapping[str, Shape]
     """What is to be taken from the origin."""
     dropped: Collection[str]
     """What the origin has, the checkpoint lacks, and the user has let go."""
 
     def apply(self, tensors: Tensors) -> Tensors:
-        return {name: tensors[source] for name, source in self.sources.items() if source in tensors}
+        sources = map(self.tied.get, self.names, self.names)
+        return {name: tensors[source] for name, source in zip(self.names, sources, strict=True) if source in tensors}
 
 
 def _tied_groups(expected: Expected) -> Iterable[list[str]]:
@@ -46,14 +50,8 @@ def _by_ties(names: Collection[str], expected: Expected) -> dict[str, str]:
     return found
 
 
-def _sources(names: Collection[str], expected: Expected) -> dict[str, str]:
-    """Tied tensors go under the names that the output keeps, whichever of them the checkpoint has."""
-    sources = {name: name for name in names}
-    for name, source in _by_ties(names, expected).items():
-        sources[name] = source
-        if name in expected.optional:
-            del sources[name]
-    return sources
+def _without(tensors: Tensors, names: Collection[str]) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if name not in names} if names else tensors
 
 
 def _require_ties_hold(tensors: Tensors, expected: Expected, where: Path) -> None:
@@ -102,22 +100,24 @@ def fit(
     tensors: Tensors, origin: Origin, where: Path, *, drop: Patterns, fill: Patterns, unbuilt: Collection[str]
 ) -> Fit:
     """`tensors` have their names on disk. `unbuilt` names pass though neither the origin nor transformers has them."""
-    unchecked = [name for name in tensors if name in unbuilt and name not in origin.headers]
-    checked = {name: tensor for name, tensor in tensors.items() if name not in unbuilt or name in origin.headers}
-    expected = _expected({n: t for n, t in checked.items() if not is_derived(n, t)}, origin, Patterns(drop + fill))
-    checked = {name: t for name, t in checked.items() if name in expected.shapes or not is_derived(name, t)}
+    unchecked = {name for name in unbuilt if name not in origin.headers}
+    derived = {name for name, tensor in tensors.items() if is_derived(name, tensor)} - unchecked
+    expected = _expected(_without(tensors, unchecked | derived), origin, Patterns(drop + fill))
+    present = _without(tensors, {name for name in derived if name not in expected.shapes})
+    checked = _without(present, unchecked)
     require_places(checked, expected.shapes, origin, where)
 
-    present = checked | {name: tensors[name] for name in unchecked}
     lacking = _lacking(present, expected)
     if missing := [name for name in lacking if not drop.match(name) and not fill.match(name)]:
         filling, dropping = (as_flags(flag, missing, tensors) for flag in ("--fill-from-origin", "--drop"))
         fix = f"{RIGHT_ORIGIN} If they were frozen or never built, add {filling} to take the origin's, or {dropping}"
         raise Refusal(where, f"it lacks these tensors of {origin.name}: {some(missing)}", fix)
     _require_ties_hold(checked, expected, where)
-    sources = _sources(present, expected)
+    tied = _by_ties(present, expected)
+    names = chain(filterfalse(tied.__contains__, present), tied.keys() - expected.optional)
     return Fit(
-        sources={name: sources[name] for name in sorted(sources, key=natural) if not drop.match(name)},
+        names=sorted(filterfalse(drop.match, names), key=natural),
+        tied=tied,
         to_fill={name: expected.shapes[name] for name in lacking if not drop.match(name)},
         dropped=[name for name in lacking if drop.match(name)],
     )

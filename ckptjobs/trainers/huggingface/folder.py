@@ -174,11 +174,13 @@ def weight_shards(tensors: Mapping[str, Lazy], most: int) -> list[File]:
     shards: list[dict[str, Lazy]] = [{}]
     size = 0
     for name in sorted(tensors, key=natural):
-        if shards[-1] and size + tensors[name].nbytes > most:
+        tensor = tensors[name]
+        length = tensor.nbytes
+        if shards[-1] and size + length > most:
             shards.append({})
             size = 0
-        shards[-1][name] = tensors[name]
-        size += tensors[name].nbytes
+        shards[-1][name] = tensor
+        size += length
     if len(shards) == 1:
         return [safetensors_file.file(WEIGHTS, shards[0])]
     named = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": part for number, part in enumerate(shards, 1)}

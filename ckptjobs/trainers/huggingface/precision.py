@@ -96,8 +96,9 @@ def _is_quantized(name: str, tensor: Lazy) -> bool:
 
 def require_scales(tensors: Tensors, origin: Origin, where: object) -> None:
     """Quantised values mean nothing without their scales, and the output is about to say that it has none."""
-    bare = [name for name, tensor in tensors.items() if _is_quantized(name, tensor) and name + fp8.SCALE not in tensors]
-    if bare and origin.model.quantized:
+    if not origin.model.quantized:
+        return
+    if bare := [name for name, t in tensors.items() if _is_quantized(name, t) and name + fp8.SCALE not in tensors]:
         cause = f"these weights are quantised, and their scales are missing: {some(sorted(bare, key=natural))}"
         raise Refusal(str(where), cause, _UNQUANTISED)
 
