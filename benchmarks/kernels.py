@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from ckptjobs.core import fused
 from ckptjobs.core.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32
 from ckptjobs.core.lazy import Held, regions
 from ckptjobs.core.reader import BLOCK, Reader
@@ -51,6 +52,12 @@ def cpu_seconds(tensors):
 
 
 if __name__ == "__main__":
+    np.empty(2 * BLOCK, np.uint8)  # as the engine does, so that malloc reuses pages
+    ways = {"compiled": True, "numpy": False} if fused.compiled else {"numpy": False}
+    print(f"{'GB for each CPU second':24}", *(f"{way:>8}" for way in ways))
     for name, source, made in paths():
-        size = max(source.nbytes, sum(tensor.nbytes for tensor in made))
-        print(f"{name:24} {size / min(cpu_seconds(made) for _ in range(5)) / 1e9:5.1f} GB for each CPU second")
+        size, speeds = max(source.nbytes, sum(tensor.nbytes for tensor in made)), []
+        for is_compiled in ways.values():
+            fused.compiled = is_compiled
+            speeds.append(size / min(cpu_seconds(made) for _ in range(9)) / 1e9)
+        print(f"{name:24}", *(f"{speed:8.1f}" for speed in speeds))

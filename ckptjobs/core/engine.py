@@ -10,13 +10,15 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
+from ckptjobs.core.baton import Baton
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.outputs import PAGE, Block, Output, blocks
 from ckptjobs.core.plan import File, Unit
@@ -26,6 +28,10 @@ from ckptjobs.core.streams import CORES, Streams
 
 _WORKERS_A_UNIT = 4  # writes to one file take turns in the kernel, so more workers need more files
 _PATIENCE, _GLANCE = 1.0, 0.02  # seconds
+_FEW_PIECES = 16  # of tensors in a step
+
+T = TypeVar("T")
+_Filled = tuple[Output, Block, memoryview]
 
 
 class Destination(Protocol):
@@ -106,7 +112,7 @@ class _Engine:
     def __init__(self, destination: Destination, workers: int, advance: Callable[[int], None], reader: Reader) -> None:
         self._destination, self._workers, self._advance, self._reader = destination, workers, advance, reader
         self._writes, self._direct_writes = Streams(), Streams()
-        self._lock = threading.Lock()
+        self._lock, self._baton = threading.Lock(), Baton()
         self._errors: list[BaseException] = []
         self._stopped, self._all_taken, self._all_written = threading.Event(), threading.Event(), threading.Event()
         self._open: set[Output] = set()
@@ -132,12 +138,13 @@ class _Engine:
         if self._errors:
             raise self._errors[0]
 
-    def _stopping_all(self, work: Callable[..., None], *args: object) -> None:
+    def _stopping_all(self, work: Callable[..., T], *args: object) -> T | None:
         try:
-            work(*args)
+            return work(*args)
         except BaseException as error:
             self._errors.append(error)
             self._stopped.set()
+            return None
 
     def _work(self, steps: Iterator[_Step], is_spare: bool) -> None:
         """A spare worker joins in only while requests wait. Otherwise it would fight for the cores and the GIL."""
@@ -146,15 +153,28 @@ class _Engine:
             if is_spare and not (self._reader.streams.slow or self._writes.slow):
                 self._all_taken.wait(_GLANCE)
                 continue
-            with self._lock:
-                step = next(steps, None)
-            if step is None:
-                self._all_taken.set()
-                return
-            self._stopping_all(self._take, step, slot)
-            step.summed.set()  # also after an error, so that the next step does not wait for ever
+            with self._baton.next(partial(self._next, steps), self._is_small) as step:
+                if step is None:
+                    self._all_taken.set()
+                    return
+                filled = self._stopping_all(self._fill, step, slot)
+                step.summed.set()  # also after an error, so that the next step does not wait for ever
+            if filled:
+                self._write(filled)
+                self._count(step.draft)
 
-    def _take(self, step: _Step, slot: _Slot) -> None:
+    def _next(self, steps: Iterator[_Step]) -> _Step | None:
+        with self._lock:
+            return next(steps, None)
+
+    def _is_small(self, step: _Step | None) -> bool:
+        if step is None or self._reader.streams.slow:
+            return False
+        tensors = sum(isinstance(piece[0], Lazy) for block in step.blocks if block for piece in block.pieces)
+        return tensors > _FEW_PIECES
+
+    def _fill(self, step: _Step, slot: _Slot) -> list[_Filled]:
+        """Empty if the job has stopped."""
         draft = step.draft
         if step.turn is None:
             draft.outputs = self._writes.map(self._create, draft.unit)
@@ -162,11 +182,12 @@ class _Engine:
         if step.turn:
             step.turn.wait()
         if self._stopped.is_set():
-            return
+            return []
         going_on = [(output, block) for output, block in zip(draft.outputs, step.blocks, strict=True) if block]
-        filled = [(o, block, o.sum(block, pages)) for (o, block), pages in zip(going_on, buffers, strict=True)]
-        step.summed.set()
-        self._write(filled)
+        return [(o, block, o.sum(block, pages)) for (o, block), pages in zip(going_on, buffers, strict=True)]
+
+    def _count(self, draft: _Draft) -> None:
+        """One more of its steps is written."""
         with self._lock:
             draft.steps_left -= 1
             was_last = not draft.steps_left and not draft.has_more
@@ -179,7 +200,7 @@ class _Engine:
         self._open.add(output)
         return output
 
-    def _write(self, filled: Sequence[tuple[Output, Block, memoryview]]) -> None:
+    def _write(self, filled: Sequence[_Filled]) -> None:
         """A direct write always waits, and the kernel splits it into as many requests as the disk wants."""
         direct = any(output.is_direct for output, _, _ in filled)
         most = 2 * BLOCK if direct else REQUEST

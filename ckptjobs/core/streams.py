@@ -53,13 +53,13 @@ class _Calls(Generic[T, R]):
             index, item = self.todo.popleft()
         except IndexError:
             return False
-        before = self._streams._clocks()
+        before = self._streams.clocks()
         try:
             self.results[index] = self._function(item)
         except BaseException as error:
             self.errors[index] = error
             self.todo.clear()
-        self._streams._note(before)
+        self._streams.note(before)
         return True
 
     def help(self) -> None:
@@ -109,13 +109,13 @@ class Streams:
             raise min(in_order, key=lambda error: isinstance(error, Exception))  # a signal comes before any error
         return calls.results
 
-    def _clocks(self) -> _Clocks:
+    def clocks(self) -> _Clocks:
         """Asking for processor time costs as much as a small read, so it stops while all calls are quick."""
         if self._quick_in_a_row > _TRUSTED:
             return _Clocks(time.perf_counter())
         return _Clocks(time.perf_counter(), time.thread_time(), time.process_time())
 
-    def _note(self, before: _Clocks) -> None:
+    def note(self, before: _Clocks) -> None:
         """Once there are many streams, they may keep the process busy themselves."""
         seconds = time.perf_counter() - before.wall
         self._quick_in_a_row = 0 if seconds > _WAITED else self._quick_in_a_row + 1
