@@ -35,10 +35,9 @@ def _tiles(first: int, stop: int, columns: int) -> list[slice]:
 
 def scale(bits: Array, source: DType, out: Array, target: DType, factors: Array, first: int, height: int) -> None:
     """Row `i` times row `(first + i) // height` of the factors, in float32. To float8, products must be finite."""
-    factors = np.ascontiguousarray(factors)
-    if _has_loop(out, source, target) and _loops.scale(
-        bits, _KINDS[source], out, _KINDS[target], factors, first, height
-    ):
+    factors, height = np.ascontiguousarray(factors), min(height, first + len(out))
+    has_loop = _has_loop(out, source, target)
+    if has_loop and _loops.scale(bits, _KINDS[source], out, _KINDS[target], factors, first, height):
         return
     edges = [0, *range(height - first, len(out), height), len(out)]
     for (low, high), own in zip(pairwise(edges), factors, strict=True):
@@ -68,7 +67,7 @@ def add_product(bits: Array, source: DType, out: Array, target: DType, left: Arr
 def steps(bits: Array, divisors: Array, width: int) -> Array:
     """Finite float16 values over a float32 divisor for each row, as signed integers of 8 or 4 bits.
 
-    Two of 4 bits share a byte, with the even column in the high half.
+    No quotient may pass a million. Two of 4 bits share a byte, with the even column in the high half.
     """
     out = np.empty((len(bits), bits.shape[1] * width // 8), np.uint8)
     if _has_loop(out) and _loops.steps(bits, out, divisors[:, None]):

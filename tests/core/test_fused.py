@@ -72,7 +72,7 @@ def test_one_value_out_of_range_fares_as_in_torch(source, target, odd):
         torch.testing.assert_close(got, weight.to(got.dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("block", [(4, 3), (5, 10**15)])
+@pytest.mark.parametrize("block", [(4, 3), (5, 10**15), (10**15, 7)])
 @pytest.mark.parametrize("scale", [0.01, -146.0, 147.0, 1e36, float("inf"), float("nan")])
 @pytest.mark.parametrize("target", NAMES[:3])
 def test_fp8_times_its_scale_overflows_as_in_torch(target, scale, block):
