@@ -6,7 +6,6 @@ The model is a Qwen3-MoE of 48 layers and 128 experts: 4 GB in some 19,000 tenso
 """
 
 import argparse
-import resource
 import shutil
 import sys
 import tempfile
@@ -54,19 +53,11 @@ def to_megatron(root: Path) -> None:
     meter.race_the_larger("hf-to-megatron to legacy", [*CKPTJOBS, "hf-to-megatron", *legacy], root)
 
 
-def cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def planning(root: Path, layers: int) -> None:
     chunks = synthetic_megatron.write(qwen3_moe(layers, 64, 16), root, sparse=True)
-    before = cpu_seconds()
-    seconds, mib = meter.timed([*TO_HF, "--dry-run"], root)
-    each = (cpu_seconds() - before) / chunks * 1e6
-    print(f"planning {chunks:7} chunks {seconds:8.2f} s   {each:4.0f} µs of CPU a chunk   {mib:5.0f} MiB")
-    seconds, mib = meter.timed([*CKPTJOBS, "inspect", "in"], root)
-    print(f"inspect  {chunks:7} chunks {seconds:8.2f} s   {mib:5.0f} MiB")
+    for name, command in ("planning", [*TO_HF, "--dry-run"]), ("inspect", [*CKPTJOBS, "inspect", "in"]):
+        seconds, mib = zip(*(meter.timed(command, root) for _ in range(3)), strict=True)
+        print(f"{name:8} {chunks:7} chunks {min(seconds):6.2f} to {max(seconds):.2f} s   {max(mib):5.0f} MiB")
 
 
 STEPS = {
