@@ -79,7 +79,7 @@ class Contents(Mapping[str, Lazy]):
         if len(entries) > limits.TENSORS or len(places) > limits.CHUNKS:
             raise index.damaged(f"it lists more than {limits.TENSORS} tensors or {limits.CHUNKS} chunks")
         for name, entry in entries.items():
-            if type(entry) is not dcp_index.NoTensor and (fields := attributes(entry)):
+            if fields := attributes(entry):
                 self._entries.setdefault(name, []).append(fields)
             elif name not in self._entries:
                 self.objects.setdefault(name)

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -48,19 +47,20 @@ def parse(header: bytes, file: SourceFile) -> Contents:
     records = []
 
     @cache
-    def kind(code: str, shape: Shape) -> tuple[DType, Shape, int]:
-        if (dtype := dtypes.BY_CODE.get(code)) is None:
-            cause = f"{name} has dtype {code[:50]}, which we cannot read"
-            raise Refusal(file.path, cause, f"The dtypes that work are {', '.join(dtypes.BY_CODE)}.")
-        return dtype, checked_shape(shape, file, "shape"), prod(shape) * dtype.size
+    def size_of(dtype: DType, shape: Shape) -> int:
+        return prod(checked_shape(shape, file, "shape")) * dtype.size
 
     for name, entry in entries.items():
         if not isinstance(entry, tuple):
             raise file.damaged(f"its header does not describe {name[:200]!r} as a tensor")
-        dtype, shape, size = kind(*entry[:2])
-        if entry[3] - entry[2] != size:
+        code, shape, start, end = entry
+        if (dtype := dtypes.BY_CODE.get(code)) is None:
+            cause = f"{name} has dtype {code[:50]}, which we cannot read"
+            raise Refusal(file.path, cause, f"The dtypes that work are {', '.join(dtypes.BY_CODE)}.")
+        size = size_of(dtype, shape)
+        if start < 0 or end - start != size:
             raise file.damaged(f"the byte range of {name} does not fit its shape and dtype")
-        records.append(Record(file, 8 + len(header) + entry[2], size, 0, name))
+        records.append(Record(file, 8 + len(header) + start, size, 0, name))
         entries[name] = Stored(records[-1], dtype, shape)
     size = 8 + len(header)
     for record in sorted(records, key=attrgetter("start", "size")):
@@ -110,17 +110,14 @@ def file(name: str, tensors: Mapping[str, Lazy]) -> File:
         text = f'"dtype":"{dtype.code}","shape":[{",".join(map(str, shape))}]'
         return _Kind(size, text, (-gcd(size, widest), size < _SMALL))
 
-    by_place = defaultdict(list)
-    for key, tensor in tensors.items():
-        if tensor.dtype.code is None:
-            raise Refusal(key, f"safetensors cannot hold its dtype, {tensor.dtype}", "Leave it out with --drop.")
-        by_place[kind(tensor.dtype, tensor.shape).place].append(key)
-    ordered = [key for place in sorted(by_place) for key in by_place[place]]
+    ordered = sorted(tensors, key=lambda key: kind(tensors[key].dtype, tensors[key].shape).place)
     parts = [tensors[key] for key in ordered]
 
     def entries() -> Iterator[str]:
         end = 0
         for key, tensor in zip(ordered, parts, strict=True):
+            if tensor.dtype.code is None:
+                raise Refusal(key, f"safetensors cannot hold its dtype, {tensor.dtype}", "Leave it out with --drop.")
             size, text, _ = kind(tensor.dtype, tensor.shape)
             yield f',{json.dumps(key)}:{{{text},"data_offsets":[{end},{end + size}]}}'
             end += size

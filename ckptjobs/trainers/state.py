@@ -1,6 +1,6 @@
 """What a checkpoint holds, whatever its files: lazy tensors by name."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,11 @@ from ckptjobs.core.values import same_bits
 from ckptjobs.trainers.adam import Optimizer
 
 Tensors = Mapping[str, Lazy]
+
+
+def without(tensors: Tensors, names: Collection[str]) -> Tensors:
+    """No copy is made if there is nothing to leave out."""
+    return {name: tensor for name, tensor in tensors.items() if name not in names} if names else tensors
 
 
 class Replica(NamedTuple):

@@ -91,7 +91,7 @@ class Maker:
                 return lazy.stack([tensor, padding], axis), np.stack([want, np.zeros_like(want)], axis)
             case 6:
                 index = self.below(want.shape[axis])
-                chosen = tensor.select(index, axis) if axis else tensor.unstack()[index]
+                chosen = tensor.select(index, axis) if axis or index % 2 else tensor.unstack()[index]
                 return chosen, np.asarray(want.take(index, axis))
             case _:
                 shape, left = [], want.size

@@ -17,7 +17,7 @@ from ckptjobs.trainers.huggingface.adapters import LoraChoice
 from ckptjobs.trainers.huggingface.folder import Model
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import RIGHT_ORIGIN, Origin, open_model
-from ckptjobs.trainers.state import State, Tensors
+from ckptjobs.trainers.state import State, Tensors, without
 from ckptjobs.trainers.trainer import Checkpoint, Selection
 
 
@@ -118,9 +118,8 @@ def _without_dropped(found: Found, drop: Patterns, where: Path) -> Found:
     if beside := [name for name in found.beside if not drop.match(name)]:
         cause = f"the model is under {found.prefix!r}, but these weights lie outside that: {some(beside)}"
         raise Refusal(where, cause, f"{RIGHT_ORIGIN} If they are no part of the model, pass --prefix {found.prefix!r}.")
-    state = found.state
-    if dropped := set(filter(drop.match, state.weights)):
-        state = state.rearranged(lambda tensors: {name: t for name, t in tensors.items() if name not in dropped})
+    dropped = set(filter(drop.match, found.state.weights))
+    state = found.state.rearranged(lambda tensors: without(tensors, dropped))
     return replace(found, state=state, beside=(), dropped=[*found.dropped, *found.beside, *dropped])
 
 

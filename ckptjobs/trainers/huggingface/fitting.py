@@ -11,7 +11,7 @@ from ckptjobs.core.patterns import Patterns, as_flags
 from ckptjobs.core.values import same_bits
 from ckptjobs.trainers.huggingface.folder import CONFIG
 from ckptjobs.trainers.huggingface.origin import RIGHT_ORIGIN, Expected, Origin, is_derived
-from ckptjobs.trainers.state import Tensors
+from ckptjobs.trainers.state import Tensors, without
 
 UNTIE = f'Use an origin whose {CONFIG} says "tie_word_embeddings": false.'
 
@@ -48,10 +48,6 @@ def _by_ties(names: Collection[str], expected: Expected) -> dict[str, str]:
         if held := [name for name in group if name in names]:
             found |= dict.fromkeys(group, held[0])
     return found
-
-
-def _without(tensors: Tensors, names: Collection[str]) -> Tensors:
-    return {name: tensor for name, tensor in tensors.items() if name not in names} if names else tensors
 
 
 def _require_ties_hold(tensors: Tensors, expected: Expected, where: Path) -> None:
@@ -102,9 +98,9 @@ def fit(
     """`tensors` have their names on disk. `unbuilt` names pass though neither the origin nor transformers has them."""
     unchecked = {name for name in unbuilt if name not in origin.headers}
     derived = {name for name, tensor in tensors.items() if is_derived(name, tensor)} - unchecked
-    expected = _expected(_without(tensors, unchecked | derived), origin, Patterns(drop + fill))
-    present = _without(tensors, {name for name in derived if name not in expected.shapes})
-    checked = _without(present, unchecked)
+    expected = _expected(without(tensors, unchecked | derived), origin, Patterns(drop + fill))
+    present = without(tensors, {name for name in derived if name not in expected.shapes})
+    checked = without(present, unchecked)
     require_places(checked, expected.shapes, origin, where)
 
     lacking = _lacking(present, expected)
