@@ -1,4 +1,4 @@
-"""What all tests share: the user's door, comparing bits, and running a function on several gloo ranks."""
+"""What all tests share: the user's door, comparing bits, and running a function on several ranks."""
 
 import contextlib
 import hashlib
@@ -56,7 +56,7 @@ def assert_refused(result, *mentions):
 
 
 def bits(tensor):
-    return tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return tensor.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def assert_same_bits(got, want, name=""):
@@ -109,10 +109,19 @@ def save_dcp(state, folder, **writer):
     return folder
 
 
-def _rank(function, args, rank, ranks, scratch):
+def _take_a_gpu(rank):
+    """NCCL lets ranks share a GPU only if it takes them for different hosts. They then talk over the loopback."""
+    os.environ.update(NCCL_HOSTID=str(rank), NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+    os.environ["LOCAL_RANK"] = str(rank % torch.cuda.device_count())
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+
+def _rank(function, args, rank, ranks, scratch, backend):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=(scratch / "meet").as_uri(), rank=rank, world_size=ranks)
+    if backend == "nccl":
+        _take_a_gpu(rank)
+    dist.init_process_group(backend, init_method=(scratch / "meet").as_uri(), rank=rank, world_size=ranks)
     torch.save(function(*args), scratch / f"{rank}.pt")
     dist.barrier()
     os._exit(0)
@@ -128,11 +137,13 @@ def process_context():
     return context
 
 
-def on_ranks(ranks, function, *args, seconds=600):
-    """Call a module-level function on each of several gloo ranks, and give what each returned."""
+def on_ranks(ranks, function, *args, seconds=600, backend="gloo"):
+    """Call a module-level function on each of several ranks, and give what each returned."""
     context = process_context()
     with tempfile.TemporaryDirectory() as folder:
-        jobs = [context.Process(target=_rank, args=(function, args, n, ranks, Path(folder))) for n in range(ranks)]
+        jobs = [
+            context.Process(target=_rank, args=(function, args, n, ranks, Path(folder), backend)) for n in range(ranks)
+        ]
         for job in jobs:
             job.start()
         try:

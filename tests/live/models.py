@@ -9,6 +9,10 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
+def device():
+    return "cuda" if torch.distributed.get_backend() == "nccl" else "cpu"
+
+
 class Net(nn.Module):
     def __init__(self, seed, tied=False):
         super().__init__()
@@ -22,18 +26,20 @@ class Net(nn.Module):
         self.register_buffer("table", torch.ones(3), persistent=False)
 
     def forward(self):
-        x = self.embed(torch.arange(23))
+        x = self.embed(torch.arange(23, device=self.count.device))
         return self.head(self.down(self.up(x).tanh()) * self.gate(x))
 
 
 def spread(model, layout, ranks=4):
     if layout == "fsdp":
-        fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
+        fully_shard(model, mesh=init_device_mesh(device(), (ranks,)))
     elif layout != "plain":
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+        mesh = init_device_mesh(device(), (2, 2), mesh_dim_names=("outer", "inner"))
         if layout == "fsdp over tp":
             parallelize_module(model, mesh["inner"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
         fully_shard(model, mesh=mesh if layout == "hsdp" else mesh["outer"])
+    elif not model.count.is_meta:
+        model.to(device())
     return model
 
 

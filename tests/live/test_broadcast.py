@@ -16,8 +16,13 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from ckptjobs import Refusal
 from ckptjobs import rank0_load_and_broadcast_weights as load
 from tests.helpers import assert_same_bits, assert_same_tensors, on_ranks, save_dcp
-from tests.live.models import ModelState, Net, OptimizerState, spread, whole
+from tests.live.models import ModelState, Net, OptimizerState, device, spread, whole
 from tests.qkv.comparing import assert_same_trees
+
+
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def backend(request):
+    return request.param
 
 
 def from_rank0(folder):
@@ -38,12 +43,18 @@ def resume_in_each_layout(folder, want):
     assert_same_trees({key: whole(part.state_dict()) for key, part in state.items()}, want, "meta")
 
 
-def test_a_model_and_its_optimizer_come_back_in_every_layout(tmp_path):
+def test_a_model_and_its_optimizer_come_back_in_every_layout(tmp_path, backend):
     model = Net(seed=1)
     state = {"model": ModelState(model), "optimizer": OptimizerState(model, seed=1)}
     state["optimizer"].step()
     save_dcp(state | {"step": 1}, tmp_path)
-    on_ranks(4, resume_in_each_layout, tmp_path, {key: whole(part.state_dict()) for key, part in state.items()})
+    on_ranks(
+        4,
+        resume_in_each_layout,
+        tmp_path,
+        {key: whole(part.state_dict()) for key, part in state.items()},
+        backend=backend,
+    )
 
 
 def noise(*shape):
@@ -54,8 +65,8 @@ SHAPES = {"uneven": (13, 7, 5), "thin": (1, 3, 2), "large": (9, 700, 1801)}
 
 
 def place_in_every_way(folder):
-    line, grid = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
-    aside, backwards = DeviceMesh("cpu", [1, 3]), DeviceMesh("cpu", [[3, 1], [2, 0]])
+    line, grid = init_device_mesh(device(), (4,)), init_device_mesh(device(), (2, 2))
+    aside, backwards = DeviceMesh(device(), [1, 3]), DeviceMesh(device(), [[3, 1], [2, 0]])
     wholes = {name: noise(*shape) for name, shape in SHAPES.items()}
     ways = [(line, [Shard(axis)]) for axis in range(3)] + [(line, [Replicate()]), (aside, [Shard(1)])]
     ways += [(grid, [Shard(0), Shard(0)]), (grid, [Replicate(), Shard(2)]), (backwards, [Shard(1), Shard(0)])]
@@ -75,13 +86,14 @@ def place_in_every_way(folder):
         load(state, from_rank0(folder))
         assert_same_bits(state["uneven"].full_tensor(), wholes["uneven"], operation)
 
-    state = {"uneven": sharded_tensor.zeros(ChunkShardingSpec(1, [f"rank:{n}/cpu" for n in range(4)]), 13, 7, 5)}
+    places = [f"rank:{n}/{f'cuda:{n % torch.cuda.device_count()}' if device() == 'cuda' else 'cpu'}" for n in range(4)]
+    state = {"uneven": sharded_tensor.zeros(ChunkShardingSpec(1, places), 13, 7, 5)}
     load(state, from_rank0(folder))
     assert_same_bits(state["uneven"].local_tensor(), wholes["uneven"].chunk(4, 1)[dist.get_rank()])
 
     # Shards in a flat buffer: where they are empty, two tensors look like one. A real tie is still seen.
     rows = int(dist.get_rank() == 0)
-    views = torch.zeros(2, 3, 2)[:rows], torch.zeros(2, 3, 2)[:rows]
+    views = [torch.zeros(2, 3, 2, device=device())[:rows] for _ in range(2)]
     views = views if rows else (views[0], views[0])
     state = {
         name: DTensor.from_local(view, line, [Shard(0)], shape=SHAPES["thin"], stride=(6, 2, 1))
@@ -100,15 +112,15 @@ def place_in_every_way(folder):
     assert_same_tensors(state, {name: wholes[name].to(dtype) for name in names})
 
 
-def test_each_rank_gets_its_part_on_any_mesh_and_placement(tmp_path):
+def test_each_rank_gets_its_part_on_any_mesh_and_placement(tmp_path, backend):
     save_dcp({name: noise(*shape) for name, shape in SHAPES.items()} | {"other thin": -noise(1, 3, 2)}, tmp_path)
-    on_ranks(4, place_in_every_way, tmp_path)
+    on_ranks(4, place_in_every_way, tmp_path, backend=backend)
 
 
 def count_traffic(folder):
     counts = []
     for mesh, placements in [((4,), [Shard(0)]), ((2, 2), [Replicate(), Shard(0)]), ((4,), [Replicate()])]:
-        mesh = init_device_mesh("cpu", mesh)
+        mesh = init_device_mesh(device(), mesh)
         state = {f"w{n}": distribute_tensor(torch.zeros(8, 4), mesh, placements) for n in range(100)}
         with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as spy:
             load(state, from_rank0(folder))
@@ -118,14 +130,15 @@ def count_traffic(folder):
     return counts
 
 
-def test_ranks_receive_only_what_they_hold_in_one_message_and_rank_0_sends_no_byte_twice(tmp_path):
+def test_ranks_receive_only_what_they_hold_in_one_message_and_rank_0_sends_no_byte_twice(tmp_path, backend):
     save_dcp({f"w{n}": noise(8, 4) for n in range(100)}, tmp_path)
-    sent, *received = on_ranks(4, count_traffic, tmp_path)
+    sent, *received = on_ranks(4, count_traffic, tmp_path, backend=backend)
     assert sent == [(3, 9600), (2, 12800), (1, 12800)]
     assert received == [[(1, 3200), (1, 6400), (1, 12800)]] * 3
 
 
-def load_from_meta(folder, want):
+def load_from_meta(folder, saved):
+    want = saved.to(device())().detach()
     for layout, copies in [("fsdp", False), ("fsdp", True), ("plain", False)]:
         with torch.device("meta"):
             model = Net(seed=2, tied=True)
@@ -142,9 +155,9 @@ def load_from_meta(folder, want):
         OptimizerState(model, seed=1).step()
 
 
-def test_a_model_on_the_meta_device_gets_memory_and_computes_what_was_saved(tmp_path):
+def test_a_model_on_the_meta_device_gets_memory_and_computes_what_was_saved(tmp_path, backend):
     model = Net(seed=1, tied=True)
-    on_ranks(3, load_from_meta, save_dcp({"model": model}, tmp_path), model().detach())
+    on_ranks(3, load_from_meta, save_dcp({"model": model}, tmp_path), model, backend=backend)
 
 
 class Unwilling(ModelState):
@@ -186,11 +199,11 @@ def fail_in_each_way(folder):
     assert_same_bits(state["large"], noise(*SHAPES["large"]))
 
 
-def test_an_error_on_any_rank_raises_on_all_and_leaves_the_group_usable(tmp_path):
+def test_an_error_on_any_rank_raises_on_all_and_leaves_the_group_usable(tmp_path, backend):
     for name in ("good", "flipped", "short"):
         save_dcp({"model": Net(seed=1), "large": noise(*SHAPES["large"])}, tmp_path / name)
     os.truncate(tmp_path / "short/__0_0.distcp", 40_000_000)
     with open(tmp_path / "flipped/__0_0.distcp", "r+b") as file:
         file.seek(40_000_000)
         file.write(b"flip")
-    on_ranks(3, fail_in_each_way, tmp_path, seconds=200)
+    on_ranks(3, fail_in_each_way, tmp_path, seconds=200, backend=backend)
