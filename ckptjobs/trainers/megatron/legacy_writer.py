@@ -1,6 +1,7 @@
 """Laying out the legacy format: a file for each rank."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, filterfalse
 from math import lcm
 from typing import Any
 
@@ -9,7 +10,7 @@ from ckptjobs.core.plan import File, Unit, together
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers.megatron import legacy, names
 from ckptjobs.trainers.megatron.checkpoint import Degrees, Target
-from ckptjobs.trainers.megatron.cuts import WHOLE, Cuts
+from ckptjobs.trainers.megatron.cuts import WHOLE, Cut, Cuts
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, EXTRA_STATE, LAYER, OUTPUT
 
 
@@ -20,12 +21,13 @@ def units(
     result = []
     for stage, layers in enumerate(stages):
         held = dict(_of_stage(tensors, layers, first=stage == 0, last=stage == degrees.pp - 1))
-        by_rank = shards(held, degrees, cuts, target.spelling.transformer_engine)
-        models = {}
-        for rank in range(lcm(degrees.tp, degrees.ep * degrees.etp)):
-            mine = {name: ranks[rank % len(ranks)] for name, ranks in by_rank.items()}
-            path = f"{folder}{legacy.rank_folder(degrees, stage, rank)}/{legacy.RANK_FILE}"
-            models[path] = _rank_model(mine, rank // degrees.etp % degrees.ep, target, cuts)
+        model = _rank_models(held, target, cuts)
+        models = {
+            f"{folder}{legacy.rank_folder(degrees, stage, rank)}/{legacy.RANK_FILE}": {
+                key: ranks[rank % len(ranks)] for key, ranks in model.items()
+            }
+            for rank in range(lcm(degrees.tp, degrees.ep * degrees.etp))
+        }
         files = _files(models, common)
         for first in range(0, len(files), degrees.tp):
             result += together(files[first : first + degrees.tp])
@@ -84,19 +86,28 @@ def shards(
     return held
 
 
-def _rank_model(tensors: Mapping[str, Lazy], ep: int, target: Target, cuts: Cuts) -> dict[str, Lazy | None]:
+def _local_experts(stacked: Lazy, cut: Cut, degrees: Degrees) -> list[list[Lazy]]:
+    """For each of a rank's experts, what each rank holds. Unstacking first leaves the fewest steps to a file."""
+    of_one = cut._replace(axis=cut.axis and cut.axis - 1)
+    experts = [of_one.split(expert, degrees.etp) for expert in stacked.unstack()]
+    local = len(experts) // degrees.ep
+    return [list(chain.from_iterable(experts[number::local])) for number in range(local)]
+
+
+def _rank_models(tensors: Mapping[str, Lazy], target: Target, cuts: Cuts) -> dict[str, Sequence[Lazy | None]]:
+    """The keys of a stage's files, each with its value on the first ranks, which the others repeat."""
     spelling = target.spelling
-    model: dict[str, Lazy | None] = {}
-    for name, tensor in tensors.items():
+    held = shards(tensors, target.degrees, cuts, spelling.transformer_engine)
+    model: dict[str, Sequence[Lazy | None]] = {}
+    for name, ranks in held.items():
         if not names.is_routed(name):
             moves_in = spelling.transformer_engine and not cuts.is_separate(name)
-            model[names.transformer_engine_name(name, tensors) if moves_in else name] = tensor
+            model[names.transformer_engine_name(name, held) if moves_in else name] = ranks
             continue
-        local = tensor.shape[0] // target.degrees.ep
-        for expert in range(local):
+        cut = cuts.of(name, tensors, spelling.transformer_engine) or WHOLE
+        for expert, own in enumerate(_local_experts(tensors[name], cut, target.degrees)):
             key = f"{name}{expert}" if spelling.grouped else name.replace(EXPERTS, f"{EXPERTS}local_experts.{expert}.")
-            model[key] = tensor.select(ep * local + expert)
-    own = [name for name in model if not cuts.in_tower(name)]
-    for module in names.stateful_modules(own, spelling.transformer_engine):
-        model[f"{module}.{EXTRA_STATE}"] = None
+            model[key] = own
+    for module in names.stateful_modules(filterfalse(cuts.in_tower, model), spelling.transformer_engine):
+        model[f"{module}.{EXTRA_STATE}"] = [None]
     return {spelling.in_rank_file(name): value for name, value in model.items()}
