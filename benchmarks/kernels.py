@@ -10,8 +10,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ckptjobs.core import fused
+from ckptjobs.core.boxes import regions
 from ckptjobs.core.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32
-from ckptjobs.core.lazy import Held, regions
+from ckptjobs.core.lazy import Held
 from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.values import cast
 from ckptjobs.models import fp8, lora, quantize

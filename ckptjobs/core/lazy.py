@@ -5,51 +5,37 @@ Building one does no I/O and takes time that does not depend on its size. Buffer
 
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, pairwise
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from ckptjobs.core import fused
+from ckptjobs.core.boxes import (
+    Shape,
+    along,
+    boxes_of_run,
+    cut_along,
+    is_run,
+    lies_within,
+    matching_groups,
+    regions,
+    replaced,
+    selection,
+    shared,
+    window,
+)
 from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.reads import Reads
 from ckptjobs.core.shelf import BAND
 
-Shape = tuple[int, ...]
-T = TypeVar("T")
-
 _SMALL_RUN = 32 << 10  # bytes below which it is quicker to read many runs at once and sort them in memory
 _SORTED_AT_ONCE = BLOCK // 4
 _COMPUTED_AT_ONCE = BLOCK // 8  # elements, as arithmetic widens them to float32
-_ROWS = 128  # regions end at multiples of this where they can, as the blocks of quantised weights do
-
-
-@lru_cache(1 << 12)
-def shared(values: T) -> T:
-    """One object for equal tuples or sizes. A mixture of experts has a million, of few kinds."""
-    return values
-
-
-def replaced(values: Shape, axis: int, value: int) -> Shape:
-    return (*values[:axis], value, *values[axis + 1 :])
-
-
-def along(array: Array, axis: int, start: int, stop: int) -> Array:
-    index = (*[slice(None)] * axis, slice(start, stop))
-    return array[index]
-
-
-@lru_cache(1 << 8)
-def _slices(start: Shape, shape: Shape) -> tuple[slice, ...]:
-    return tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))
-
-
-def window(array: Array, start: Shape, shape: Shape) -> Array:
-    return array if shape == array.shape else array[_slices(start, shape)]
 
 
 def assign(out: Array, source: Array) -> None:
@@ -61,58 +47,6 @@ def assign(out: Array, source: Array) -> None:
         fused.transpose(source.T, out)
     else:
         fused.transpose(source, out.T)
-
-
-def regions(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
-    """(start, shape) of boxes of at most `most` elements, which laid end to end are the tensor in row order."""
-    if prod(shape) <= most:
-        yield (0,) * len(shape), shape
-        return
-    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= most)
-    inner = shape[axis + 1 :]
-    step = most // prod(inner)
-    if step > _ROWS:
-        step -= step % _ROWS
-    for outer in product(*map(range, shape[:axis])):
-        for first in range(0, shape[axis], step):
-            yield (*outer, first, *[0] * len(inner)), (*[1] * axis, min(step, shape[axis] - first), *inner)
-
-
-def _boxes_of_run(shape: Shape, first: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
-    """(start, shape) of the few boxes that, laid end to end, are the elements from `first` to `stop` in row order."""
-    if not shape:
-        yield (), ()
-        return
-    inner = shape[1:]
-    width = prod(inner)
-    while first < stop:
-        row, within = divmod(first, width)
-        rows = 0 if within else (stop - first) // width
-        if rows:
-            yield (row, *[0] * len(inner)), (rows, *inner)
-            first += rows * width
-        else:
-            end = min(width, within + stop - first)
-            for start, box in _boxes_of_run(inner, within, end):
-                yield (row, *start), (1, *box)
-            first += end - within
-
-
-def _is_run(region: Shape, shape: Shape) -> bool:
-    """Whether a region's elements follow each other in the row order of `shape`."""
-    first_long = next((axis for axis, size in enumerate(region) if size > 1), len(region))
-    return region[first_long + 1 :] == shape[first_long + 1 :]
-
-
-@lru_cache(1 << 12)
-def _lies_within(start: Shape, shape: Shape, whole: Shape) -> bool:
-    return all(0 <= a <= a + n <= size for a, n, size in zip(start, shape, whole, strict=True))
-
-
-@lru_cache(1 << 12)
-def _selection(shape: Shape, index: int, axis: int) -> tuple[Shape, Shape, Shape]:
-    others = tuple(other for other in range(len(shape)) if other != axis)
-    return replaced((0,) * len(shape), axis, index), replaced(shape, axis, 1), others
 
 
 class Lazy:
@@ -152,7 +86,7 @@ class Lazy:
         return self.read(reader).view(self.dtype.numeric)
 
     def crop(self, start: Shape, shape: Shape) -> "Lazy":
-        assert _lies_within(start, shape, self.shape), self
+        assert lies_within(start, shape, self.shape), self
         return self if shape == self.shape else _Cropped(self, start, shape)
 
     def narrow(self, axis: int, start: int, length: int) -> "Lazy":
@@ -160,8 +94,7 @@ class Lazy:
         return self.crop(replaced((0,) * self.ndim, axis, start), replaced(self.shape, axis, length))
 
     def split(self, sizes: Sequence[int], axis: int = 0) -> list["Lazy"]:
-        assert sum(sizes) == self.shape[axis], (sizes, self)
-        return [self.narrow(axis, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+        return [self.crop(*slab) for slab in cut_along(self.shape, tuple(sizes), axis % self.ndim)]
 
     def chunk(self, count: int, axis: int = 0) -> list["Lazy"]:
         """`count` equal parts."""
@@ -172,7 +105,7 @@ class Lazy:
         return _Rearranged(self, order)
 
     def select(self, index: int, axis: int = 0) -> "Lazy":
-        start, shape, others = _selection(self.shape, index, axis % self.ndim)
+        start, shape, others = selection(self.shape, index, axis % self.ndim)
         return self.crop(start, shape).permute(*others)
 
     def unstack(self) -> list["Lazy"]:
@@ -263,7 +196,7 @@ class _Cropped(Moved):
         self.source.request(tuple(map(int.__add__, start, self.corner)), out, reads)
 
     def crop(self, start: Shape, shape: Shape) -> Lazy:
-        assert _lies_within(start, shape, self.shape), self
+        assert lies_within(start, shape, self.shape), self
         return self if shape == self.shape else self.source.crop(tuple(map(int.__add__, start, self.corner)), shape)
 
     def slices(self, axis: int) -> list[Lazy]:
@@ -461,9 +394,9 @@ class _Reshaped(Moved):
         return self if shape == self.shape else self.source.reshape(*shape)
 
     def request(self, start: Shape, out: Array, reads: Reads) -> None:
-        if _is_run(out.shape, self.shape) and out.flags.c_contiguous:
+        if is_run(out.shape, self.shape) and out.flags.c_contiguous:
             self._request_run(start, out.reshape(-1), reads)
-        elif _is_run(out.shape, self.shape):
+        elif is_run(out.shape, self.shape):
             assign(out, self.crop(start, out.shape).read(reads.reader))
         elif self.source.ndim == 1:
             self._request_columns(start, out, reads)
@@ -475,7 +408,7 @@ class _Reshaped(Moved):
         for at, size in zip(start, self.shape, strict=True):
             first = first * size + at
         done = 0
-        for corner, box in _boxes_of_run(self.source.shape, first, first + flat.size):
+        for corner, box in boxes_of_run(self.source.shape, first, first + flat.size):
             self.source.request(corner, flat[done : done + prod(box)].reshape(box), reads)
             done += prod(box)
 
@@ -501,11 +434,11 @@ class _Reshaped(Moved):
             done += count
 
     def _pick(self, start: Shape, out: Array, reader: Reader) -> None:
-        # Axes fall into groups that hold as many elements on both sides. In each, read the source's bounding box.
+        # In each group of axes, read the source's bounding box.
         corner: list[int] = []
         box: list[int] = []
         picks = []
-        for ours, theirs in _matching_groups(self.shape, self.source.shape):
+        for ours, theirs in matching_groups(self.shape, self.source.shape):
             flat = np.zeros((), np.int64)
             for first, count, size in zip(start[ours], out.shape[ours], self.shape[ours], strict=True):
                 flat = flat[..., None] * size + np.arange(first, first + count)
@@ -521,13 +454,6 @@ class _Reshaped(Moved):
             if len(pick) != size:
                 values = values.take(pick, axis)
         out[...] = values.reshape(out.shape)
-
-
-def _matching_groups(one: Shape, other: Shape) -> Iterator[tuple[slice, slice]]:
-    ends = {prod(other[:count]): count for count in range(len(other) + 1)}
-    ours = {prod(one[:count]): count for count in range(len(one) + 1)}
-    cuts = [(0, 0), *((count, ends[size]) for size, count in ours.items() if size in ends)]
-    return ((slice(a, b), slice(c, d)) for (a, c), (b, d) in pairwise(cuts))
 
 
 def join(parts: Sequence[Lazy], axis: int = 0) -> Lazy:

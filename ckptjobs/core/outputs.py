@@ -17,7 +17,8 @@ from xxhash import xxh3_128
 from zlib_ng.zlib_ng import crc32
 
 from ckptjobs.core import storage
-from ckptjobs.core.lazy import Lazy, Shape, regions
+from ckptjobs.core.boxes import Shape, regions
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File, Part, Trailer, size_of
 
 PAGE = 4096

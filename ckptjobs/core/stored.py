@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ckptjobs.core import limits
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import UINT8, Array, DType
-from ckptjobs.core.lazy import Lazy, Moved, Shape, assign
+from ckptjobs.core.lazy import Lazy, Moved, assign
 from ckptjobs.core.reader import REQUEST
 from ckptjobs.core.reads import Reads
 from ckptjobs.core.sources import Record, SourceFile

@@ -6,9 +6,10 @@ from itertools import pairwise, product, repeat
 from math import prod
 from pathlib import Path
 
+from ckptjobs.core.boxes import Shape, replaced
 from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy, Shape, join, replaced, zeros
+from ckptjobs.core.lazy import Lazy, join, zeros
 
 Tile = tuple[Shape, Lazy]
 """A chunk's offsets in the whole tensor, and the chunk."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckptjobs.core import kernels
+from ckptjobs.core.boxes import Shape, regions
 from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Computed, Lazy, Shape, regions
+from ckptjobs.core.lazy import Computed, Lazy
 from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.stored import Stored
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptjobs.core import limits, storage
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import RESTORE, Record, SourceFile, named_by
 from ckptjobs.core.stored import checked_shape, checked_shapes

@@ -6,8 +6,9 @@ from math import prod
 
 import numpy as np
 
+from ckptjobs.core.boxes import Shape, window
 from ckptjobs.core.dtypes import Array, DType
-from ckptjobs.core.lazy import Moved, Shape, assign, window
+from ckptjobs.core.lazy import Moved, assign
 from ckptjobs.core.reader import REQUEST, Reader, require_crc
 from ckptjobs.core.reads import Reads
 from ckptjobs.core.sources import Record, SourceFile

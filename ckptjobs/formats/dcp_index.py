@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from ckptjobs.core import limits
-from ckptjobs.core.lazy import shared
+from ckptjobs.core.boxes import shared
 from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats import pickles
 

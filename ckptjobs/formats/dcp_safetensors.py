@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.sources import RESTORE, SourceFile, parse_json
 from ckptjobs.core.stored import checked_shape
 from ckptjobs.core.streams import overlapped

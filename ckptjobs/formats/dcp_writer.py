@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from ckptjobs.core.lazy import Lazy, Shape, regions
+from ckptjobs.core.boxes import Shape, regions
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File, Part, size_of
 from ckptjobs.formats import dcp, pickles, torch_file
 from ckptjobs.formats.pickles import Foreign, Size, instance, named

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptjobs.core import dtypes, limits
+from ckptjobs.core.boxes import Shape, shared
 from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy, Shape, shared
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import Record, SourceFile, parse_json, parsed_once

@@ -6,9 +6,10 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ckptjobs.core import limits
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.sources import SourceFile
 from ckptjobs.core.stored import checked_shape
 from ckptjobs.core.tiles import Tile

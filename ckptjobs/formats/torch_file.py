@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from ckptjobs.core import dtypes, limits
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File, Part
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import Record, SourceFile

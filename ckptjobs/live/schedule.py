@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from ckptjobs.core import dtypes
-from ckptjobs.core.lazy import Shape, regions
+from ckptjobs.core.boxes import Shape, regions
 from ckptjobs.core.reader import BLOCK
 
 ROUND = 32 << 20

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor, Partial, Shard
 
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Shape
 from ckptjobs.formats.sharded_tensors import boxes, shard_of
 
 # Under a pending reduction one rank gets the value and the others its neutral element, so the result is exact.

@@ -15,9 +15,10 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import StorageReader
 
 from ckptjobs.core import dtypes, engine
+from ckptjobs.core.boxes import Shape, regions
 from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Held, Lazy, Shape, regions
+from ckptjobs.core.lazy import Held, Lazy
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import RESTORE, require_unchanged, watching
 from ckptjobs.core.tiles import assemble

@@ -7,8 +7,9 @@ from functools import cache
 from typing import NamedTuple
 
 from ckptjobs.core import dtypes
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.values import same_bits
 from ckptjobs.live.schedule import Box, Entry, Layout, Schedule
 from ckptjobs.live.storage import Storage

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ckptjobs.core import fused, kernels
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import BFLOAT16, FLOAT8, FLOAT32, UINT8, Array, DType
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Computed, Lazy, Shape
+from ckptjobs.core.lazy import Computed, Lazy
 from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.values import cast
 

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from ckptjobs.core import fused
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Computed, Lazy, Shape, join, stack
+from ckptjobs.core.lazy import Computed, Lazy, join, stack
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.values import cast
 

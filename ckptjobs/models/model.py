@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from ckptjobs.core import limits
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.lazy import Lazy, Shape, zeros
+from ckptjobs.core.lazy import Lazy, zeros
 from ckptjobs.models.config import Config
 from ckptjobs.models.families import family_of
 from ckptjobs.models.family import EXPERT, SHARD, Family, Holdings, Module, Place, Rule

@@ -10,9 +10,10 @@ from functools import cached_property
 
 import numpy as np
 
+from ckptjobs.core.boxes import Shape, replaced
 from ckptjobs.core.dtypes import FLOAT32, Array
 from ckptjobs.core.errors import some
-from ckptjobs.core.lazy import Computed, Lazy, Shape, join, replaced, stack, zeros
+from ckptjobs.core.lazy import Computed, Lazy, join, stack, zeros
 from ckptjobs.core.reader import Reader
 from ckptjobs.models.family import EXPERT, SHARD, Holdings
 

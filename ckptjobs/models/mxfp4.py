@@ -9,9 +9,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from ckptjobs.core import kernels
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import FLOAT32, UINT8, Array, DType
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Computed, Lazy, Shape
+from ckptjobs.core.lazy import Computed, Lazy
 from ckptjobs.core.reader import Reader
 
 BLOCKS, SCALES = "_blocks", "_scales"

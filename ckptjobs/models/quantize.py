@@ -3,9 +3,10 @@
 import numpy as np
 
 from ckptjobs.core import fused, kernels
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import FLOAT16, INT8, Array
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Computed, Lazy, Shape
+from ckptjobs.core.lazy import Computed, Lazy
 from ckptjobs.core.reader import BLOCK, Reader
 
 _INFINITY = 0x7C00

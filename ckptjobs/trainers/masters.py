@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ckptjobs.core.boxes import Shape, regions
 from ckptjobs.core.dtypes import BFLOAT16, FLOAT32, Array, DType
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy, Shape, regions
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.reader import Reader
 
 _AT_ONCE = 1 << 18  # values, so that the temporaries stay in the processor's cache

@@ -9,6 +9,7 @@ import pytest
 
 from ckptjobs import Refusal
 from ckptjobs.core import dtypes, fused, lazy, stored
+from ckptjobs.core.boxes import regions, replaced, window
 from ckptjobs.core.errors import Corrupt
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import Record, SourceFile
@@ -51,7 +52,7 @@ class Maker:
         axis = self.below(want.ndim)
         cut = self.below(want.shape[axis] + 1)
         first, second = np.split(want, [cut], axis)
-        beyond = lazy.replaced(corner, axis, corner[axis] + cut)
+        beyond = replaced(corner, axis, corner[axis] + cut)
         return self.tiles(first, corner, depth - 1) + self.tiles(second, beyond, depth - 1)
 
     def chunked(self, want):
@@ -84,7 +85,7 @@ class Maker:
                 indices = self.rng.integers(0, want.shape[axis], 1 + self.below(20))
                 return tensor.take(indices, axis), want.take(indices, axis)
             case 4:
-                other = self.array(lazy.replaced(want.shape, axis, 1 + self.below(30)))
+                other = self.array(replaced(want.shape, axis, 1 + self.below(30)))
                 return lazy.join([self.chunked(other), tensor], axis), np.concatenate([other, want], axis)
             case 5:
                 padding = lazy.zeros(self.dtype, want.shape)
@@ -119,7 +120,7 @@ def test_any_region_of_any_tree_equals_numpy(tmp_path, monkeypatch, seed):
                 region = want[(*map(slice, start, np.add(start, shape)), ...)]
                 np.testing.assert_array_equal(tensor.crop(start, shape).read(reader), region)
             most = 1 + maker.below(50)
-            pieces = [tensor.crop(*box).read(reader).ravel() for box in lazy.regions(want.shape, most)]
+            pieces = [tensor.crop(*box).read(reader).ravel() for box in regions(want.shape, most)]
         assert max(piece.size for piece in pieces) <= most
         np.testing.assert_array_equal(np.concatenate(pieces), want.ravel())
 
@@ -152,7 +153,7 @@ def test_each_expert_of_a_layer_of_a_grid_of_chunks_equals_numpy(tmp_path, seed)
     want = maker.array(tuple(length * (1 + maker.below(3)) for length in size))
     corners = list(product(*(range(0, whole, step) for whole, step in zip(want.shape, size, strict=True))))
     maker.rng.shuffle(corners)
-    tiles = [(at, maker.stored(lazy.window(want, at, size))) for at in corners]
+    tiles = [(at, maker.stored(window(want, at, size))) for at in corners]
     layer, want = assemble(maker.dtype, want.shape, tiles, tmp_path, "t").select(len(want) - 1), want[-1]
     first = maker.below(want.shape[1])
     rows, want_rows = layer.narrow(1, first, want.shape[1] - first), want[:, first:]

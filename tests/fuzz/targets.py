@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import ckptjobs
 from ckptjobs.batch.manifest import parse as parse_manifest
-from ckptjobs.core.lazy import Lazy, regions
+from ckptjobs.core.boxes import regions
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import Record, SourceFile
 from ckptjobs.formats import dcp_safetensors, safetensors_file, torch_file

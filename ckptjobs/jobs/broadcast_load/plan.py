@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptjobs.core.boxes import Shape, replaced
 from ckptjobs.core.errors import Refusal, log, some
-from ckptjobs.core.lazy import Lazy, Shape, replaced
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import Plan, alone, together
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import dcp, dcp_writer

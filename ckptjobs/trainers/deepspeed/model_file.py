@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ckptjobs.core import limits
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.sources import SourceFile
 from ckptjobs.core.stored import checked_shape
 from ckptjobs.formats import torch_file

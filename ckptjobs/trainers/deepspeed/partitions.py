@@ -6,9 +6,10 @@ from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import Array
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy, Moved, Shape, join
+from ckptjobs.core.lazy import Lazy, Moved, join
 from ckptjobs.core.reads import Reads
 from ckptjobs.trainers.deepspeed.model_file import Shapes
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckptjobs.core import limits
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.sources import RESTORE, SourceFile, read_json
 from ckptjobs.core.streams import overlapped
 from ckptjobs.core.tiles import assemble

@@ -16,9 +16,10 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
 from ckptjobs.core import dtypes, lazy
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.trainers.huggingface import folder as hf
 
 IS_VERSION_4 = transformers.__version__.startswith("4.")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, filterfalse
 from pathlib import Path
 
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.lazy import Shape
 from ckptjobs.core.patterns import Patterns, as_flags
 from ckptjobs.core.values import same_bits
 from ckptjobs.trainers.huggingface.folder import CONFIG

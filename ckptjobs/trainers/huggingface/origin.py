@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptjobs.core import storage
+from ckptjobs.core.boxes import Shape, replaced
 from ckptjobs.core.errors import Refusal, log
-from ckptjobs.core.lazy import Lazy, Shape, replaced
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.models import fp8
 from ckptjobs.models.model import shapes_on_disk
 from ckptjobs.trainers.huggingface.config import sections

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import DType
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.lazy import Lazy
 
 HEAD = "lm_head.weight"
 EMBEDDING = "model.embed_tokens.weight"

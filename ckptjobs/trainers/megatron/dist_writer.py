@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from ckptjobs.core.lazy import Lazy, Shape, replaced, stack
+from ckptjobs.core.boxes import Shape, replaced
+from ckptjobs.core.lazy import Lazy, stack
 from ckptjobs.core.plan import File, json_file
 from ckptjobs.formats import dcp_writer, torch_file
 from ckptjobs.trainers.megatron import dist, names, window_stacks

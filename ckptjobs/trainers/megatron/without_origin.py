@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, log, natural, some
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.models import outline, solving
 from ckptjobs.models.config import Config
 from ckptjobs.models.families import START_A_FAMILY

@@ -7,7 +7,8 @@ from math import prod
 from pathlib import Path
 
 from ckptjobs.core import limits
-from ckptjobs.core.lazy import Lazy, Shape
+from ckptjobs.core.boxes import Shape
+from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.tiles import assemble
 from ckptjobs.trainers.adam import SLOTS, require_adams_state
 from ckptjobs.trainers.masters import mismatch
