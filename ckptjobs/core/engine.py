@@ -1,4 +1,4 @@
-"""The copy engine. Each worker takes the next block of a file, fills it, sums it when its turn comes, and writes it.
+"""The copy engine. A filler takes the next block of a file, fills it, sums it in its turn, and hands it to a writer.
 
 Memory is one block for each worker. Where the file system is slow, a block's reads and writes each go out at once,
 so even one large file is many streams.
@@ -9,16 +9,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack, suppress
 from itertools import islice, zip_longest
 from pathlib import Path
+from queue import SimpleQueue
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
-from ckptjobs.core.baton import Baton
+from ckptjobs.core.crew import Crew
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.outputs import PAGE, Block, Output, blocks
 from ckptjobs.core.plan import File, Unit
@@ -70,6 +70,10 @@ class _Step(NamedTuple):
     """Set once the step before is summed. None for the first."""
     summed: threading.Event
 
+    @property
+    def has_small_pieces(self) -> bool:
+        return sum(isinstance(piece[0], Lazy) for block in self.blocks if block for piece in block.pieces) > _FEW_PIECES
+
 
 def _steps(units: Sequence[Unit], side_by_side: int) -> Iterator[_Step]:
     """The units keep the plan's order, in which neighbours in the source follow each other."""
@@ -111,10 +115,15 @@ class _Slot:
 class _Engine:
     def __init__(self, destination: Destination, workers: int, advance: Callable[[int], None], reader: Reader) -> None:
         self._destination, self._workers, self._advance, self._reader = destination, workers, advance, reader
-        self._writes, self._direct_writes = Streams(), Streams()
-        self._lock, self._baton = threading.Lock(), Baton()
+        self._writes = Streams()
+        self._crew = Crew(reader.streams)
+        self._lock = threading.Lock()
+        self._free: SimpleQueue[_Slot] = SimpleQueue()
+        self._filled: SimpleQueue[tuple[_Draft, list[_Filled], _Slot] | None] = SimpleQueue()
+        for _ in range(workers):
+            self._free.put(_Slot())
         self._errors: list[BaseException] = []
-        self._stopped, self._all_taken, self._all_written = threading.Event(), threading.Event(), threading.Event()
+        self._stopped, self._all_written = threading.Event(), threading.Event()
         self._open: set[Output] = set()
         self._closers = ThreadPoolExecutor(workers)
         self._room_to_close = threading.Semaphore(workers)
@@ -124,7 +133,7 @@ class _Engine:
         workers = ThreadPoolExecutor(self._workers)
         try:
             for number in range(self._workers):
-                workers.submit(self._stopping_all, self._work, steps, number >= 2 * max(CORES, 2))
+                workers.submit(self._stopping_all, self._work, steps, number)
             workers.shutdown()
             self._all_written.set()
             self._closers.shutdown()
@@ -146,32 +155,35 @@ class _Engine:
             self._stopped.set()
             return None
 
-    def _work(self, steps: Iterator[_Step], is_spare: bool) -> None:
-        """A spare worker joins in only while requests wait. Otherwise it would fight for the cores and the GIL."""
-        slot = _Slot()
-        while not self._stopped.is_set() and not self._all_taken.is_set():
-            if is_spare and not (self._reader.streams.slow or self._writes.slow):
-                self._all_taken.wait(_GLANCE)
-                continue
-            with self._baton.next(partial(self._next, steps), self._is_small) as step:
-                if step is None:
-                    self._all_taken.set()
-                    return
-                filled = self._stopping_all(self._fill, step, slot)
-                step.summed.set()  # also after an error, so that the next step does not wait for ever
-            if filled:
-                self._write(filled)
-                self._count(step.draft)
+    def _work(self, steps: Iterator[_Step], number: int) -> None:
+        """Each filler starts a writer, which serves them all, and ends one. So no block is left without a writer."""
+        with ThreadPoolExecutor(1) as writer, ExitStack() as at_the_end:
+            at_the_end.callback(self._crew.dismiss)
+            writer.submit(self._write_all)
+            at_the_end.callback(self._filled.put, None)
+            while not self._stopped.is_set() and self._fill_next(steps, number):
+                pass
 
-    def _next(self, steps: Iterator[_Step]) -> _Step | None:
+    def _fill_next(self, steps: Iterator[_Step], number: int) -> bool:
+        """False if none is left. The slot comes before the step, so no step waits for an earlier one that has none."""
+        self._crew.wait_until_wanted(number)
+        slot = self._free.get()
         with self._lock:
-            return next(steps, None)
-
-    def _is_small(self, step: _Step | None) -> bool:
-        if step is None or self._reader.streams.slow:
+            step = self._stopping_all(next, steps, None)
+        if step is None:
+            self._free.put(slot)
             return False
-        tensors = sum(isinstance(piece[0], Lazy) for block in step.blocks if block for piece in block.pieces)
-        return tensors > _FEW_PIECES
+        with self._crew.filling(step.has_small_pieces):
+            filled = self._stopping_all(self._fill, step, slot)
+            step.summed.set()  # also after an error, so that the next step does not wait for ever
+        self._filled.put((step.draft, filled or [], slot))
+        return True
+
+    def _write_all(self) -> None:
+        for draft, filled, slot in iter(self._filled.get, None):
+            if not self._stopped.is_set():
+                self._stopping_all(self._write, draft, filled)
+            self._free.put(slot)
 
     def _fill(self, step: _Step, slot: _Slot) -> list[_Filled]:
         """Empty if the job has stopped."""
@@ -200,19 +212,22 @@ class _Engine:
         self._open.add(output)
         return output
 
-    def _write(self, filled: Sequence[_Filled]) -> None:
+    def _write(self, draft: _Draft, filled: Sequence[_Filled]) -> None:
         """A direct write always waits, and the kernel splits it into as many requests as the disk wants."""
-        direct = any(output.is_direct for output, _, _ in filled)
-        most = 2 * BLOCK if direct else REQUEST
-        requests = [
-            (output, block.position - block.lead + at, pages[at : at + most])
-            for output, block, pages in filled
-            for at in range(0, len(pages), most)
-        ]
-        (self._direct_writes if direct else self._writes).map(lambda request: Output.write(*request), requests)
+        if any(output.is_direct for output, _, _ in filled):
+            for output, block, pages in filled:
+                output.write(block.position - block.lead, pages)
+        else:
+            requests = [
+                (output, block.position - block.lead + at, pages[at : at + REQUEST])
+                for output, block, pages in filled
+                for at in range(0, len(pages), REQUEST)
+            ]
+            self._writes.map(lambda request: Output.write(*request), requests)
         for output, block, _ in filled:
             output.release(block.position + block.size, self._closers)
             self._advance(block.size)
+        self._count(draft)
 
     def _close(self, draft: _Draft) -> None:
         try:
