@@ -120,8 +120,7 @@ class _Engine:
         self._lock = threading.Lock()
         self._free: SimpleQueue[_Slot] = SimpleQueue()
         self._filled: SimpleQueue[tuple[_Draft, list[_Filled], _Slot] | None] = SimpleQueue()
-        for _ in range(workers):
-            self._free.put(_Slot())
+        self._slots = 0
         self._errors: list[BaseException] = []
         self._stopped, self._all_written = threading.Event(), threading.Event()
         self._open: set[Output] = set()
@@ -167,7 +166,7 @@ class _Engine:
     def _fill_next(self, steps: Iterator[_Step], number: int) -> bool:
         """False if none is left. The slot comes before the step, so no step waits for an earlier one that has none."""
         self._crew.wait_until_wanted(number)
-        slot = self._free.get()
+        slot = self._take_slot()
         with self._lock:
             step = self._stopping_all(next, steps, None)
         if step is None:
@@ -178,6 +177,15 @@ class _Engine:
             step.summed.set()  # also after an error, so that the next step does not wait for ever
         self._filled.put((step.draft, filled or [], slot))
         return True
+
+    def _take_slot(self) -> _Slot:
+        """A slot for each filler is enough, unless writes are slow or one fills alone and must not pause."""
+        most = self._workers if self._writes.slow or self._crew.size == 1 else min(self._workers, self._crew.size)
+        with self._lock:
+            if self._free.empty() and self._slots < most:
+                self._slots += 1
+                return _Slot()
+        return self._free.get()
 
     def _write_all(self) -> None:
         for draft, filled, slot in iter(self._filled.get, None):

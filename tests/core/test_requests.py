@@ -114,6 +114,17 @@ def test_one_large_file_is_many_streams_both_ways_with_one_worker_too(tmp_path, 
     assert min(reads.most_at_once, writes.most_at_once) >= 3
 
 
+@pytest.mark.parametrize("workers", [5, 8])
+def test_slow_writes_of_bytes_that_are_at_hand_use_every_worker_and_no_more(tmp_path, monkeypatch, workers):
+    monkeypatch.setattr(streams, "_BUSY", math.inf)  # torch's threads may still be spinning
+    monkeypatch.setattr(outputs, "_is_on_local_disk", lambda descriptor: False)
+    monkeypatch.setattr(engine, "BLOCK", 16 << 10)
+    want, writes = {"w": noise(1024, 2048)}, Requests(monkeypatch, "pwrite")
+    held = {"w": Held(want["w"].view(torch.int16).numpy(), dtypes.BFLOAT16)}
+    assert_same_tensors(export(held, tmp_path, workers), want)
+    assert writes.most_at_once == workers
+
+
 def test_a_transposed_matrix_of_many_blocks_is_read_once(tmp_path, monkeypatch):
     weight = noise(2048, 6144)
     (tmp_path / "in").mkdir()
