@@ -60,13 +60,16 @@ def race(
 ) -> tuple[float, float]:
     """Print and give the ratio of the command's time to that of copying the folder `copied`, and its peak MiB."""
 
+    def turn(contestant: list[str]) -> tuple[float, float]:
+        if cold:
+            evict(root / "in")
+        return timed(contestant, root)
+
+    cp = ["cp", "-r", "--reflink=never", copied, "out"]
     copies, runs = [], []
-    for _ in range(rounds):
-        for results, contestant in (copies, ["cp", "-r", "--reflink=never", copied, "out"]), (runs, command):
-            for _ in range(2):  # a virtual machine's host may take idle memory, and the first pays for getting it back
-                if cold:
-                    evict(root / "in")
-                results.append(timed(contestant, root))
+    for _ in range(rounds):  # twice each: a virtual machine's host may take idle memory, and the first gets it back
+        copies += turn(cp), turn(cp)
+        runs += turn(command), turn(command)
     copy, ours, peak = min(copies)[0], min(runs)[0], max(mib for _, mib in runs)
     print(f"{name:40} {ours:6.2f} s   cp {copy:6.2f} s   {ours / copy:5.2f} x cp   {peak:5.0f} MiB", flush=True)
     return ours / copy, peak
