@@ -86,6 +86,10 @@ class Checkpoint:
         model = {name: tensor for name, tensor in self.state.weights.items() if not prefixes.is_trainer_state(name)}
         return Description(self.format, model)
 
+    def trained_vocab_size(self) -> int | None:
+        """How many real words, without padding, the trainer's own settings account for, if they say."""
+        return None
+
     def derived_model(self, selection: Selection, vocab_size: int | None) -> Model | None:
         """What stands in for the origin, if the trainer's own settings say enough."""
         return None

@@ -148,11 +148,10 @@ def test_the_config_decides_the_vocabulary_and_not_the_tokenizer(trained, run):
     trained().assert_converts(save_megatron(trained().model, run, args={"vocab_size": 90}))
 
 
-def test_vocab_size_keeps_more_rows_and_corrects_the_config(trained, run):
-    save_megatron(trained().model, run, args={"vocab_size": 108})
-    assert "--vocab-size" in trained().assert_converts(run).err
-
-    assert trained().convert(run, vocab_size=108, force=True).status == 0
+@pytest.mark.parametrize(("saved", "flags"), [(108, {}), (None, {"vocab_size": 108}), (120, {"vocab_size": 108})])
+def test_added_tokens_keep_their_rows_and_correct_the_config(trained, run, saved, flags):
+    save_megatron(trained().model, run, args={"vocab_size": saved})
+    assert trained().convert(run, **flags).status == 0
     head = hf_weights(run.parent / "out")["lm_head.weight"]
     assert_same_bits(head, torch.cat([trained().model.lm_head.weight, torch.full((7, 24), 7, dtype=head.dtype)]))
     assert json.loads((run.parent / "out" / "config.json").read_text())["vocab_size"] == 108

@@ -64,7 +64,17 @@ def origin_for(
     if model is None:
         cause = "it has no config.json of a Hugging Face model, and no origin was named"
         raise Refusal(checkpoint.save.folder, cause, "Pass --origin-hf-dir: the model that training began from.")
-    return Origin(model, trust_remote_code, vocab_size)
+    return Origin(model, trust_remote_code, vocab_size or _grown_vocab_size(checkpoint, model))
+
+
+def _grown_vocab_size(checkpoint: Checkpoint, origin: Model) -> int | None:
+    """The run's count of words, if it added some to the origin's."""
+    trained = checkpoint.trained_vocab_size()
+    stated = config.text_section(origin.config).get("vocab_size")
+    if trained is None or type(stated) is not int or trained <= stated:
+        return None
+    log.info("the run has %d words and %s has %d, so the output keeps %d", trained, origin.name, stated, trained)
+    return trained
 
 
 def _require_no_rival(origin: Model, selection: Selection) -> None:

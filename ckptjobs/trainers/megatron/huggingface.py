@@ -105,10 +105,6 @@ def convert(
         vocab_size=vocab_size,
     )
     differences = _require_same_model(checkpoint, weights, model, flags or {})
-    words, trained = model.args["vocab_size"], count_in(checkpoint.args, "vocab_size", checkpoint.folder)
-    if not vocab_size and trained and trained > words:
-        log.warning("keeping %s's %d words, of %d in args; --vocab-size would keep more", origin, words, trained)
-
     made = to_hf(model, weights, where, on_disk, "--vocab-size" if vocab_size else origin)
     of_mtp = [move for layer in model.mtp for move in layer]
     mtp = made.keys() & {*model.copies(mtp=True), *(name for move in of_mtp for name in move.hf_shapes)}

@@ -16,6 +16,7 @@ from ckptjobs.trainers.huggingface.folder import Model
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import Origin
 from ckptjobs.trainers.megatron import dist, huggingface, legacy, without_origin
+from ckptjobs.trainers.megatron.checkpoint import count_in
 from ckptjobs.trainers.megatron_llm import files as megatron_llm
 from ckptjobs.trainers.save import TRACKER, Save
 from ckptjobs.trainers.state import State
@@ -38,6 +39,9 @@ class MegatronCheckpoint(Checkpoint):
 
     def describe(self) -> Description:
         return Description(model=self.state.weights, **huggingface.describe(self.files))
+
+    def trained_vocab_size(self) -> int | None:
+        return count_in(self.files.args, "vocab_size", self.files.folder)
 
     def derived_model(self, selection: Selection, vocab_size: int | None) -> Model:
         folder = selection.tokenizer or run_settings.saved_tokenizer(self.surroundings)
