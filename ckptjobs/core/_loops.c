@@ -13,10 +13,11 @@
 
 enum { RUN = 256 };
 enum Kind { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 };
-enum Loop { SCALE, ADD_PRODUCT, STEPS, TRANSPOSE };
+enum Loop { SCALE, ADD_PRODUCT, STEPS, TRANSPOSE, LACKS };
 
 /* A tensor may begin at any byte of a file's block. */
 typedef uint16_t __attribute__((aligned(1), may_alias)) u16;
+typedef uint32_t __attribute__((aligned(1), may_alias)) u32;
 
 typedef struct {
     char *data;
@@ -29,6 +30,7 @@ typedef struct {
     Matrix source, out, factors, left, right;
     Py_ssize_t first, height;
     double *panels;
+    uint32_t mask, bits;
 } Job;
 
 INLINE void *at(const Matrix *matrix, Py_ssize_t row, Py_ssize_t column) {
@@ -212,11 +214,28 @@ INLINE int transpose(const Job *job) {
     return 1;
 }
 
+/* Whether no element has `bits` under `mask`. The least difference is 0 only if one has. */
+#define LACKS(name, Element, Value) \
+    INLINE int name(const Job *job) { \
+        const Element *values = (const Element *)job->source.data; \
+        Value mask = job->mask, bits = job->bits, nearest = 1; \
+        EACH(i, job->source.columns) { \
+            Value difference = (values[i] & mask) ^ bits; \
+            nearest = difference < nearest ? difference : nearest; \
+        } \
+        return nearest; \
+    }
+LACKS(lacks_1, uint8_t, uint8_t)
+LACKS(lacks_2, u16, uint16_t)
+LACKS(lacks_4, u32, uint32_t)
+
 /* One copy of the loops for each width of vector */
 
 INLINE int run(const Job *job, int width) {
     if (job->loop == SCALE) return scale(job);
     if (job->loop == ADD_PRODUCT) return add_product(job, width);
+    if (job->loop == LACKS && job->source.size == 1) return lacks_1(job);
+    if (job->loop == LACKS) return job->source.size == 2 ? lacks_2(job) : lacks_4(job);
     return job->loop == STEPS ? steps(job) : transpose(job);
 }
 
@@ -296,6 +315,21 @@ static PyObject *call_transpose(PyObject *module, PyObject *args) {
     return finish(&job, is(&job.out, job.source.columns, job.source.rows, job.source.size));
 }
 
+/* A short run keeps the GIL, which takes longer to get back than the run takes to read. */
+static PyObject *call_lacks(PyObject *module, PyObject *args) {
+    Job job = {LACKS};
+    Py_buffer view;
+    if (!PyArg_ParseTuple(args, "y*nII", &view, &job.source.size, &job.mask, &job.bits)) return NULL;
+    Py_ssize_t size = job.source.size;
+    int fit = size == 1 || size == 2 || size == 4;
+    job.source.data = view.buf;
+    job.source.columns = fit ? view.len / size : 0;
+    int is_short = fit && view.len < 1 << 18;
+    PyObject *made = is_short ? PyBool_FromLong(uses_avx512 ? avx512(&job) : avx2(&job)) : finish(&job, fit);
+    PyBuffer_Release(&view);
+    return made;
+}
+
 static PyObject *allow_avx512(PyObject *module, PyObject *allowed) {
     uses_avx512 = has_avx512 && allowed == Py_True;
     Py_RETURN_NONE;
@@ -306,6 +340,7 @@ static PyMethodDef functions[] = {
     {"add_product", call_add_product, METH_VARARGS},
     {"steps", call_steps, METH_VARARGS},
     {"transpose", call_transpose, METH_VARARGS},
+    {"lacks", call_lacks, METH_VARARGS},
     {"allow_avx512", allow_avx512, METH_O},
     {NULL},
 };

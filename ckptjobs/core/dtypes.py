@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+_EXPONENTS = {"float64": 0x7FF << 52, "float32": 0xFF << 23, "bfloat16": 0x7F80, "float16": 0x7C00}
+_EXPONENTS |= {"float8_e5m2": 0x7C, "float8_e4m3fn": 0x7F, "float8_e8m0fnu": 0xFF}
+
 
 @dataclass(frozen=True, eq=False)
 class DType:
@@ -26,6 +29,14 @@ class DType:
     @property
     def floating(self) -> bool:
         return "float" in self.name
+
+    @cached_property
+    def non_finite(self) -> tuple[int, int] | None:
+        """A mask, and what it leaves of the bits of every NaN or infinity and of no number."""
+        if self.name.endswith("fnuz"):
+            return 0xFF, 0x80
+        mask = _EXPONENTS.get(self.name)
+        return (mask, mask) if mask else None
 
     @cached_property
     def raw(self) -> np.dtype[Any]:

@@ -20,6 +20,7 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from ckptjobs.core.crew import Crew
 from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.non_finite import NonFinite
 from ckptjobs.core.outputs import PAGE, Block, Output, blocks
 from ckptjobs.core.plan import File, Unit
 from ckptjobs.core.reader import BLOCK, REQUEST, Reader
@@ -113,8 +114,16 @@ class _Slot:
 
 
 class _Engine:
-    def __init__(self, destination: Destination, workers: int, advance: Callable[[int], None], reader: Reader) -> None:
+    def __init__(
+        self,
+        destination: Destination,
+        workers: int,
+        advance: Callable[[int], None],
+        reader: Reader,
+        non_finite: NonFinite | None,
+    ) -> None:
         self._destination, self._workers, self._advance, self._reader = destination, workers, advance, reader
+        self._non_finite = non_finite
         self._writes = Streams()
         self._crew = Crew(reader.streams)
         self._lock = threading.Lock()
@@ -189,7 +198,7 @@ class _Engine:
 
     def _write_all(self) -> None:
         for draft, filled, slot in iter(self._filled.get, None):
-            if not self._stopped.is_set():
+            if not self._stopped.is_set() and not (self._non_finite and self._non_finite.counts):
                 self._stopping_all(self._write, draft, filled)
             self._free.put(slot)
 
@@ -199,6 +208,10 @@ class _Engine:
         if step.turn is None:
             draft.outputs = self._writes.map(self._create, draft.unit)
         buffers = slot.fill(step.blocks, self._reader)
+        if self._non_finite:
+            blocks_of_files = [(file, block) for file, block in zip(draft.unit, step.blocks, strict=True) if block]
+            for (file, block), pages in zip(blocks_of_files, buffers, strict=True):
+                self._non_finite.count_in(file, block, pages)
         if step.turn:
             step.turn.wait()
         if self._stopped.is_set():
@@ -267,8 +280,17 @@ def default_workers() -> int:
     return min(max(CORES, 8), 16)
 
 
-def write(units: Sequence[Unit], destination: Destination, workers: int, advance: Callable[[int], None]) -> None:
-    """Write the units. An error or a signal stops all threads within a block."""
+def write(
+    units: Sequence[Unit],
+    destination: Destination,
+    workers: int,
+    advance: Callable[[int], None],
+    non_finite: NonFinite | None = None,
+) -> None:
+    """Write the units. An error or a signal stops all threads within a block.
+
+    Once `non_finite` has counted a value, the rest is only read, so no unit that holds one is ever finished.
+    """
     np.empty(2 * BLOCK, np.uint8)  # once it has freed this, glibc reuses the pages of smaller temporaries
     with Reader() as reader, threadpool_limits(1, "blas"):  # the workers use every core already
-        _Engine(destination, workers, advance, reader).run(units)
+        _Engine(destination, workers, advance, reader, non_finite).run(units)

@@ -16,6 +16,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ckptjobs.core import VERSION, engine, receipt, replace, staging, storage
 from ckptjobs.core.errors import Busy, Refusal, in_units, log
+from ckptjobs.core.non_finite import NonFinite
 from ckptjobs.core.options import JobOptions, flag
 from ckptjobs.core.plan import Plan, Unit, unit_size
 from ckptjobs.core.progress import progress
@@ -170,12 +171,16 @@ def execute(
         needed = sum(map(unit_size, left))
         _require_space(replacement.output.parent, needed)
         own_work()
+        non_finite = None if options.allow_non_finite else NonFinite()
         with progress(job, needed) as advance:
-            engine.write(left, stage, options.workers or engine.default_workers(), advance)
+            engine.write(left, stage, options.workers or engine.default_workers(), advance, non_finite)
+        if non_finite:
+            non_finite.require_none(plan.source.path)
         require_unchanged(inputs)
         if context.share:
             return None
-        made = Receipt(job, options.recorded(), plan.source, _written_files(plan, stage), plan.account, context.batch)
+        files = _written_files(plan, stage)
+        made = Receipt(job, options.published(), plan.source, files, plan.account, context.batch)
         made.write(stage.new)
         if context.before_publishing:
             context.before_publishing(stage.new)

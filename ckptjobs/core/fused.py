@@ -94,6 +94,16 @@ def _in_pairs(whole: Array) -> Array:
     return pairs
 
 
+def count_non_finite(data: memoryview, dtype: DType) -> int:
+    """Of the values in these bytes."""
+    if dtype.non_finite is None:
+        return 0
+    mask, bits = dtype.non_finite
+    if compiled and dtype.size <= 4 and _loops.lacks(data, dtype.size, mask, bits):
+        return 0
+    return int(np.count_nonzero(np.frombuffer(data, dtype.raw) & dtype.raw.type(mask) == bits))
+
+
 def transpose(source: Array, out: Array) -> None:
     """`out[...] = source.T`, where numpy alone would miss the cache at every element."""
     if _has_loop(out) and _has_loop(source) and _loops.transpose(source, out):

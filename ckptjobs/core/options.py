@@ -181,6 +181,8 @@ class JobOptions(Options):
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
     """Blocks of 4 MiB that are under way at once. The default is the number of cores, from 8 to 16. A slow file
     system gets more requests at once without it."""
+    allow_non_finite: bool = False
+    """Write NaN and infinite values as they are. The default refuses them."""
 
     @classmethod
     def takes_target_tp(cls, given: Mapping[str, object]) -> bool:
@@ -190,3 +192,7 @@ class JobOptions(Options):
     def recorded(self) -> dict[str, Any]:
         """The options that decide the output's bytes, as JSON values."""
         return self.model_dump(mode="json", exclude={"dry_run", "workers", self.output_field, self.force_field})
+
+    def published(self) -> dict[str, Any]:
+        """`recorded`, as the receipt has them. It goes wherever the model goes."""
+        return self.recorded()

@@ -34,6 +34,8 @@ class File:
     name: str
     """The path inside the output folder."""
     parts: Sequence[Part]
+    tensor_names: Callable[[], Mapping[Lazy, str]] = dict
+    """Gives the parts that must be finite, with their names. It is called only if some part is not."""
 
     @cached_property
     def size(self) -> int:

@@ -65,6 +65,8 @@ def files(
     """
     contents: list[list[Part]] = [[] for _ in range(ranks or 1)]
     ends = [0] * len(contents)
+    chunks_stored: list[Lazy] = []
+    chunk_names: list[str] = []
     entries: dict[str, Foreign] = {}
     places: dict[Foreign, Foreign] = {}
 
@@ -78,6 +80,8 @@ def files(
         parts, size = archives[kind]
         if isinstance(tree, Lazy):
             parts = [tree if isinstance(part, Lazy) else part for part in parts]
+            chunks_stored.append(tree)
+            chunk_names.append(key["fqn"])
         if not ranks and ends[-1] and ends[-1] + size > _FILE_BYTES:
             contents.append([])
             ends.append(0)
@@ -110,4 +114,5 @@ def files(
     }
     index_bytes = pickles.dumps_quickly(instance(_METADATA, "Metadata", metadata), _classes(tensors.values()))
     index_file = File(folder + dcp.INDEX, [index_bytes])
-    return [*(File(folder + _data_file(number), parts) for number, parts in enumerate(contents)), index_file]
+    names = cache(lambda: dict(zip(chunks_stored, chunk_names, strict=True)))
+    return [*(File(folder + _data_file(number), parts, names) for number, parts in enumerate(contents)), index_file]

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from math import gcd, prod
 from operator import attrgetter
@@ -101,6 +101,10 @@ class _Kind(NamedTuple):
     place: tuple[int, bool]
 
 
+def _names(tensors: Mapping[str, Lazy]) -> dict[Lazy, str]:
+    return {tensor: name for name, tensor in tensors.items()}
+
+
 def file(name: str, tensors: Mapping[str, Lazy]) -> File:
     """Every tensor is aligned to its element size. Small ones come last, so that scales follow all their weights."""
     widest = max((tensor.dtype.size for tensor in tensors.values()), default=1)
@@ -126,4 +130,4 @@ def file(name: str, tensors: Mapping[str, Lazy]) -> File:
     texts = entries()  # joined a few at a time, as a header may have a hundred megabytes
     header = [b'{"__metadata__":{"format":"pt"}', *iter(lambda: "".join(islice(texts, 1000)).encode(), b""), b"}"]
     header.append(b" " * (-(8 + sum(map(len, header))) % 64))
-    return File(name, [sum(map(len, header)).to_bytes(8, "little"), *header, *parts])
+    return File(name, [sum(map(len, header)).to_bytes(8, "little"), *header, *parts], partial(_names, tensors))

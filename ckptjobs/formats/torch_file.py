@@ -340,5 +340,14 @@ def parts(tree: Any, *, protocol: int = 2, data: Mapping[Lazy, Lazy] | None = No
     return zips.archive([("data.pkl", pickled), ("byteorder", b"little"), *records, ("version", b"3\n")])
 
 
+def tensor_names(tree: Any, data: Mapping[Lazy, Lazy] | None = None) -> dict[Lazy, str]:
+    """For `File.tensor_names`. One at the top of the tree is a trainer's note, such as a best loss of infinity."""
+    return {
+        (data or {}).get(value, value): ".".join(map(str, keys))
+        for keys, value in leaves(tree, Path("the checkpoint"))
+        if isinstance(value, Lazy) and len(keys) > 1
+    }
+
+
 def file(name: str, tree: Any, *, protocol: int = 2, data: Mapping[Lazy, Lazy] | None = None) -> File:
-    return File(name, parts(tree, protocol=protocol, data=data))
+    return File(name, parts(tree, protocol=protocol, data=data), functools.partial(tensor_names, tree, data))

@@ -143,3 +143,18 @@ def test_a_transposing_copy_fills_every_tile(shape, dtype):
     for order, given in ("C", source.T), ("F", source):
         assign(out := np.zeros(given.shape, dtype, order), given)
         assert out.tobytes() == given.tobytes()
+
+
+@pytest.mark.parametrize("name", [name for name, dtype in dtypes.BY_NAME.items() if dtype.floating])
+def test_non_finite_values_are_counted_as_torch_counts_them(name):
+    dtype = dtypes.BY_NAME[name]
+    top = np.arange(1 << min(16, 8 * dtype.size), dtype=dtype.raw) << dtype.raw.type(max(0, 8 * dtype.size - 16))
+    is_finite = torch.frombuffer(bytearray(top), dtype=getattr(torch, name)).double().isfinite().numpy()
+
+    def count(bits):
+        return fused.count_non_finite(memoryview(b"\0" + bits.tobytes())[1:], dtype)
+
+    assert count(top) == np.count_nonzero(~is_finite) > 0
+    assert count(np.tile(top[is_finite], 3)) == 0
+    for last in top[~is_finite][[0, -1]]:
+        assert count(np.append(np.tile(top[is_finite], 3), last)) == 1

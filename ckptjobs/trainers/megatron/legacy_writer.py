@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, filterfalse
+from functools import partial
 from math import lcm
 from typing import Any
 
@@ -44,7 +45,8 @@ def _files(models: Mapping[str, Mapping[str, Lazy | None]], common: Mapping[str,
     files = []
     for path, model in models.items():
         own = {id(tensor): model[name] for name, tensor in first.items()}
-        files.append(File(path, [own.get(id(part)) or part for part in layout]))
+        parts = [own.get(id(part)) or part for part in layout]
+        files.append(File(path, parts, partial(torch_file.tensor_names, {"model": model})))
         assert model.keys() == first.keys() and files[-1].size == files[0].size
     return files
 
