@@ -1,8 +1,8 @@
 """Laying out the legacy format: a file for each rank."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, filterfalse
 from functools import partial
+from itertools import chain, filterfalse
 from math import lcm
 from typing import Any
 
