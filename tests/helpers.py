@@ -80,6 +80,13 @@ def snapshot(folder, skip=()):
     return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
+def swap(one, other):
+    """Give two files or folders each other's names."""
+    spare = one.rename(one.with_name("spare"))
+    other.rename(one)
+    spare.rename(other)
+
+
 def randomized(model, seed=0):
     """Give every parameter and saved buffer its own values, norms and biases too."""
     generator = torch.Generator().manual_seed(seed)

@@ -60,6 +60,8 @@ class TorchFile:
     tree: Any
     protocol: int
     """Write the tree back with this: stand-ins keep the names that this protocol uses."""
+    saved_as: str = ""
+    """The name that `torch.save` was given, less its folder and suffix. The format from before torch 1.6 has none."""
 
 
 class _Storage(NamedTuple):
@@ -160,7 +162,8 @@ def read_record(where: Record, reader: Reader) -> TorchFile:
     """An archive inside a larger file."""
     archive = _opened(where, reader.bytes_at)
     data = archive.read("data.pkl")
-    return TorchFile(_tree(data, where.file, lambda key, size: archive.record(f"data/{key}")), _protocol(data))
+    tree = _tree(data, where.file, lambda key, size: archive.record(f"data/{key}"))
+    return TorchFile(tree, _protocol(data), archive.folder)
 
 
 class Pattern(NamedTuple):
@@ -257,14 +260,17 @@ def is_cut_short(path: Path) -> bool:
     return False
 
 
-def pickle_digest(path: Path) -> str:
-    """Equal only for files whose trees differ in nothing but their tensors' values. Much quicker than `read`."""
+def name_and_pickle_digest(path: Path) -> tuple[str, str]:
+    """`saved_as`, and a digest that is equal only for trees that differ in nothing but their tensors' values.
+
+    Much quicker than `read`.
+    """
     file = SourceFile(path)
     with Reader() as reader:
         if reader.bytes_at(file, 0, min(4, file.size)) != zips.MAGIC:
-            return str(path)
+            return "", str(path)
         archive = zips.Archive(Record(file, 0, file.size, name="the archive"), reader.bytes_at)
-        return xxh3_64_hexdigest(archive.read("data.pkl"))
+        return archive.folder, xxh3_64_hexdigest(archive.read("data.pkl"))
 
 
 def leaves(tree: Any, where: Path) -> Iterator[tuple[tuple[Any, ...], Any]]:

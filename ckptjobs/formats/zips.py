@@ -53,6 +53,8 @@ class Archive:
         self._peek = _LONGEST_PEEK if is_whole_file else _PEEK
         self._head = self._tail = b""
         self._head = self._bytes(0, min(self._peek, where.size))
+        self.folder = ""
+        """torch names it after the file that it saves, less the suffix. For a stream it is `archive`."""
         try:
             self.entries = self._directory()
         except struct.error:
@@ -90,7 +92,7 @@ class Archive:
             if fields[0] != b"PK\x01\x02":
                 raise struct.error
             extra = at + _CENTRAL.size + fields[10]
-            name = data[at + _CENTRAL.size : extra].partition(b"/")[2].decode("latin-1")
+            self.folder, _, name = data[at + _CENTRAL.size : extra].decode("latin-1").partition("/")
             sizes = fields[9], fields[8], fields[16]
             size, packed, offset = _widened(sizes, data[extra : extra + fields[11]]) if _FULL in sizes else sizes
             entries[name] = _Entry(offset, size, packed, fields[7], fields[4], start + at + _CRC_IN_CENTRAL)

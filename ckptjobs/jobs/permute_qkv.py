@@ -29,9 +29,17 @@ class Options(WithoutOrigin):
     """Go from the trainer's order (neighbouring rows rotate together) to Hugging Face's (a head's halves do)."""
     drop_optimizer: bool = False
     """Leave out the optimizer's state. Train on from the result with `--no_load_optim` or `--finetune`."""
+    allow_second_permutation: bool = False
+    """Go on although a receipt shows that the run began from this job's output in the same direction."""
 
 
 def plan(options: Options) -> Plan:
     options.mention_unused_origin()
     checkpoint = MEGATRON_LLM.read(runs.choose_for(MEGATRON_LLM, options.input_dir, options.iteration))
-    return permute.plan(checkpoint, options.input_dir, revert=options.revert, drop_optimizer=options.drop_optimizer)
+    return permute.plan(
+        checkpoint,
+        options.input_dir,
+        revert=options.revert,
+        drop_optimizer=options.drop_optimizer,
+        allow_second=options.allow_second_permutation,
+    )

@@ -34,9 +34,12 @@ class Options(WithoutOrigin, Everyday):
     """The model's attention heads. Needed only to cut ranks where neither a config nor `inv_freq` gives the count."""
     quantization_bit_width: Annotated[int, AfterValidator(_bit_width)] | None = None
     """Quantise each layer's four linear weights from fp16 to 8 or 4 bits, as GLM-130B's kernels read them."""
+    allow_rank_drift: bool = False
+    """Go on although ranks' copies of a replicated tensor differ. The receipt lists those tensors."""
 
 
 def plan(options: Options) -> Plan:
     options.mention_unused_origin()
     checkpoint = SAT.read(runs.choose_for(SAT, options.input_folder, options.iteration))
-    return reshard.plan(checkpoint, options.target_tp, options.quantization_bit_width, options.num_heads)
+    bits = options.quantization_bit_width
+    return reshard.plan(checkpoint, options.target_tp, bits, options.num_heads, options.allow_rank_drift)

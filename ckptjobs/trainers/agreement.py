@@ -1,11 +1,14 @@
 """The facts in ranks' pickles. Ranks of one save agree on them, and where they do not the folder is a mix of saves."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.receipt import Iteration
+
+_RANK_IN_NAME = re.compile(r"(?:bf16_)?(zero_pp|mp)_rank_([0-9]{1,9})_")
 
 
 def brief(value: object) -> str:
@@ -52,3 +55,15 @@ def require_same_facts(folder: Path, by_rank: Mapping[str, Mapping[str, str]]) -
     """The same, from each rank's facts."""
     topics = next(iter(by_rank.values()))
     require_agreement(folder, {what: {rank: facts[what] for rank, facts in by_rank.items()} for what in topics})
+
+
+def require_own_names(saved_as: Mapping[Path, str]) -> None:
+    """Refuse files that lie under another rank's name. `saved_as` has the name that `torch.save` stored in each."""
+    renamed = []
+    for path, stored in saved_as.items():
+        now, then = _RANK_IN_NAME.match(path.name), _RANK_IN_NAME.match(stored)
+        if now and then and now[1] == then[1] and int(now[2]) != int(then[2]):
+            renamed.append(f"{path.name} was saved as {brief(stored)}{path.suffix}")
+    if renamed:
+        fix = "Give each file the name that it was saved under, or copy the save again."
+        raise Refusal(next(iter(saved_as)).parent, f"it has files under other ranks' names: {some(renamed, 3)}", fix)

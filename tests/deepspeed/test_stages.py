@@ -11,7 +11,7 @@ import torch
 from ckptjobs.core.reader import Reader
 from ckptjobs.trainers import runs
 from tests.deepspeed.training import MOMENTS, SETUPS, build, train_every_way
-from tests.helpers import assert_refused, assert_same_bits, assert_same_tensors, cli, hf_weights, ok, on_ranks
+from tests.helpers import assert_refused, assert_same_bits, assert_same_tensors, cli, hf_weights, ok, on_ranks, swap
 from tests.sat import saving as sat
 
 MODEL = "mp_rank_00_model_states.pt"
@@ -213,10 +213,28 @@ def test_a_file_of_the_same_step_from_another_run_or_rank_is_refused(trained, tm
     assert_refused(trained.convert(setup, tag, tmp_path), place)
 
 
+@pytest.mark.parametrize("file", [OPTIMIZER_1, MODEL_1])
+def test_stage_3_files_under_each_others_names_are_refused(trained, tmp_path, file):
+    tag = trained.copy("stage 3, sub-groups", tmp_path / "tag", "global_step1")
+    swap(tag / file, tag / file.replace("pp_rank_1", "pp_rank_0"))
+    assert_refused(trained.convert("stage 3, sub-groups", tag, tmp_path), f"was saved as {file}")
+
+
+@pytest.mark.parametrize("setup", ["stage 2", "stage 3, sub-groups"])
+def test_files_that_are_named_after_ulysses_ranks_are_plain_zero(trained, tmp_path, setup):
+    run = trained.copy(setup, tmp_path / "run")
+    for path in list(run.glob("global_step1/*zero_pp_rank_1_*")):
+        path.rename(path.with_name(path.name.replace("mp_rank_00", "mp_rank_01")))
+
+    assert finished(run)[1]
+    trained.assert_converts(setup, run, 1, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("sign", "name"),
     [
         ("mp_rank_01_model_states.pt", "tensor parallelism"),
+        (OPTIMIZER_1.replace("mp_rank_00", "mp_rank_01"), "tensor parallelism"),
         ("layer_03-model_00-model_states.pt", "pipeline parallelism"),
         ("layer_0_expert_1_mp_rank_00_model_states.pt", "expert parallelism"),
         ("offloaded_tensors", "NVMe"),

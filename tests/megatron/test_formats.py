@@ -17,7 +17,7 @@ from ckptjobs.core.values import same_bits
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.megatron import huggingface as megatron_model
 from ckptjobs.trainers.megatron.trainer import MEGATRON
-from tests.helpers import assert_refused, tiny_model, words
+from tests.helpers import assert_refused, swap, tiny_model, words
 from tests.megatron.writer import EMBEDDING, OUTPUT, save_megatron
 
 ITERATION = "iter_0000020"
@@ -249,3 +249,34 @@ def test_a_senseless_saved_degree_is_refused(trained, run, degree):
         state["args"].tensor_model_parallel_size = degree
 
     assert_refused(trained().convert(save_megatron(trained().model, run, format="legacy", edit=spoil)))
+
+
+def _numbered(state, rank):
+    """As the trainer numbers the ranks of TP 2 with three data-parallel ranks."""
+    tensor, stage = map(int, rank.split("_")[2:])
+    state["args"] = argparse.Namespace(**vars(state["args"]), rank=6 * stage + tensor)
+
+
+@pytest.mark.parametrize(
+    ("edit", "pairs", "mention"),
+    [
+        (_numbered, [("00_001", "01_001")], "mp_rank_00_001 holds rank 7's"),
+        (_numbered, [("00_001", "00_002"), ("01_001", "01_002")], "mp_rank_00_001 holds rank 12's"),
+        (lambda *_: None, [("00_000", "00_001"), ("01_000", "01_001")], "out of order"),
+    ],
+    ids=["tensor ranks", "middle stages", "first stage, with no rank in args"],
+)
+def test_legacy_ranks_in_each_others_folders_are_refused(trained, run, edit, pairs, mention):
+    save = save_megatron(trained("deep").model, run, format="legacy", tp=2, pp=4, edit=edit) / "iter_0000020"
+    trained("deep").assert_converts(run)
+    for one, other in pairs:
+        swap(save / f"mp_rank_{one}", save / f"mp_rank_{other}")
+    assert_refused(trained("deep").convert(run, force=True), mention)
+
+
+def test_a_legacy_stage_of_another_run_at_the_same_iteration_is_refused(trained, run, tmp_path):
+    stage = "iter_0000020/mp_rank_00_001/model_optim_rng.pt"
+    save_megatron(trained().model, run, format="legacy", pp=3, args={"seed": 1})
+    other = save_megatron(trained().model, tmp_path / "other", format="legacy", pp=3, args={"seed": 2})
+    (other / stage).replace(run / stage)
+    assert_refused(trained().convert(run), "args.seed", "mp_rank_00_001")

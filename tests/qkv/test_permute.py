@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ckptjobs
 from ckptjobs.trainers import runs
-from tests.helpers import assert_refused, assert_same_bits, assert_same_tensors, cli, ok, snapshot
+from tests.helpers import assert_refused, assert_same_bits, assert_same_tensors, cli, ok, snapshot, swap
 from tests.qkv.comparing import as_torch, assert_same_trees
 from tests.qkv.saving import TRACKER, Model, load_trees, rank_trees, save_megatron_llm, save_trees
 
@@ -131,6 +131,54 @@ def test_a_second_pass_in_one_direction_is_refused_and_the_way_back_is_open(tmp_
     assert_refused(cli("permute-qkv", input_dir=once / "iter_0000020", output_dir=tmp_path / "out"), "already permuted")
     assert_trees(permute(once, revert=True), tmp_path / "out", rank_trees(Model(), tp=2))
     assert_refused(cli("permute-qkv", input_dir=tmp_path / "out", output_dir=tmp_path / "x", revert=True), "already")
+
+
+@pytest.mark.parametrize("folder", ["once", "another folder"])
+def test_a_run_that_was_trained_on_from_an_output_is_not_permuted_again_unless_allowed(tmp_path, folder):
+    ok("permute-qkv", input_dir=save_megatron_llm(tmp_path / "in"), output_dir=tmp_path / "once")
+
+    def later(pairs):
+        trees = rank_trees(Model(seed=1), tp=2, pairs=pairs, iteration=40)
+        for tree in trees.values():
+            tree["args"].load = str(tmp_path / "once")
+        return trees
+
+    run = save_trees(later(False), tmp_path / folder, 40)
+
+    assert_refused(permute(run), "already permuted", "--allow-second-permutation")
+    assert_trees(permute(run, allow_second_permutation=True), tmp_path / "out", later(True))
+    assert "earlier_permutation" in (tmp_path / "out/ckptjobs.json").read_text()
+
+
+def test_of_the_files_beside_the_tracker_only_the_tokenizer_goes_out(tmp_path):
+    source = save_megatron_llm(tmp_path / "in")
+    for path in (source / ".env", source / "train.log", source / "tokenizer.model", tmp_path / "private"):
+        path.write_text("text")
+    (source / "vocab.json").symlink_to(tmp_path / "private")
+
+    assert permute(source).status == 0
+
+    assert {name for name in snapshot(tmp_path / "out") if "/" not in name} == {
+        TRACKER,
+        "ckptjobs.json",
+        "tokenizer.model",
+    }
+    assert "train.log" in (tmp_path / "out/ckptjobs.json").read_text()
+
+
+def test_ranks_in_each_others_folders_and_those_of_an_older_save_are_refused(tmp_path):
+    trees = rank_trees(Model(), tp=2)
+    for rank, tree in enumerate(trees.values()):
+        tree["args"].rank = rank
+    save = save_trees(trees, tmp_path / "in") / "iter_0000020"
+
+    swap(save / "mp_rank_00", save / "mp_rank_01")
+    assert_refused(permute(save.parent), "mp_rank_00 holds rank 1's")
+    swap(save / "mp_rank_00", save / "mp_rank_01")
+    shutil.copytree(save / "mp_rank_01", save / "mp_rank_02")
+    assert_refused(permute(save.parent), "also holds mp_rank_02")
+    shutil.rmtree(save / "mp_rank_02")
+    assert permute(save.parent).status == 0
 
 
 def test_a_chosen_iteration_gets_a_tracker_of_its_own(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptjobs.trainers import runs
-from tests.helpers import assert_refused, assert_same_tensors, cli, ok, snapshot
+from tests.helpers import assert_refused, assert_same_tensors, cli, ok, snapshot, swap
 from tests.qkv.comparing import as_torch
 from tests.sat.saving import EMBEDDING, LAYER, Model, load_ranks, rank_path, save_ranks, save_sat
 
@@ -189,17 +189,28 @@ def test_a_whole_vocabulary_stays_whole_also_by_way_of_one_rank(tmp_path, config
     assert_ranks(reshard(tmp_path / "one", 4, num_heads=12), tmp_path / "out", model.ranks(4))
 
 
-def test_copies_that_drifted_are_named_and_each_rank_takes_its_first_feeders(tmp_path):
+def test_copies_that_drifted_are_refused_and_if_allowed_each_rank_takes_its_first_feeders(tmp_path):
     name, ranks, want = f"{LAYER}input_layernorm.weight", Model().ranks(4), Model().ranks(3)
     for number, rank in enumerate(ranks):
         rank[name][5] = number / 4
     for number, rank in enumerate(want):
         rank[name][5] = number / 4
 
-    result = reshard(save_ranks(ranks, tmp_path / "in"), 3)
+    source = save_ranks(ranks, tmp_path / "in")
 
-    assert_ranks(result, tmp_path / "out", want)
-    assert "warning" in result.err and f"{name} (by 0.75)" in result.err
+    assert_refused(reshard(source, 3), f"{name} (by 0.75)", "--allow-rank-drift")
+    assert_ranks(reshard(source, 3, allow_rank_drift=True), tmp_path / "out", want)
+    assert json.loads((tmp_path / "out/ckptjobs.json").read_text())["details"]["drifted_copies"] == [
+        f"{name} (by 0.75)"
+    ]
+
+
+def test_ranks_under_each_others_names_are_refused_until_they_have_their_own_again(tmp_path):
+    source = save_sat(tmp_path / "in", 4)
+    swap(rank_path(source, 1), rank_path(source, 2))
+    assert_refused(reshard(source, 2), f"was saved as {rank_path(source, 2).name}")
+    swap(rank_path(source, 1), rank_path(source, 2))
+    assert_ranks(reshard(source, 2), tmp_path / "out", Model().ranks(2))
 
 
 @pytest.mark.parametrize("glm", [True, False])

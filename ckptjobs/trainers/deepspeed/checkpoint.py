@@ -12,7 +12,7 @@ from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers import adam
 from ckptjobs.trainers.adam import Group, Optimizer, Trained
-from ckptjobs.trainers.agreement import brief, require_same_facts, section
+from ckptjobs.trainers.agreement import brief, require_own_names, require_same_facts, section
 from ckptjobs.trainers.deepspeed.model_file import ModelFile
 from ckptjobs.trainers.deepspeed.partitions import PieceByPiece, Run
 from ckptjobs.trainers.deepspeed.source import MASTER, OptimizerSource
@@ -155,7 +155,8 @@ def _require_one_save(paths: Sequence[Path]) -> None:
     """The model files of one save mostly have one pickle, so a thousand ranks' need not all be parsed."""
     if len(paths) == 1:
         return
-    digests = overlapped(torch_file.pickle_digest, paths)
+    saved_as, digests = zip(*overlapped(torch_file.name_and_pickle_digest, paths), strict=True)
+    require_own_names(dict(zip(paths, saved_as, strict=True)))
     examples = dict(zip(digests, paths, strict=True))
     facts = {digest: ModelFile(path).facts() for digest, path in examples.items()}
     by_file = {path.name: facts[digest] for path, digest in zip(paths, digests, strict=True)}

@@ -48,8 +48,10 @@ class ModelFile:
     @classmethod
     def first_of(cls, tag: Tag) -> "ModelFile":
         """Refused unless each rank trained the whole model."""
+        by_ulysses = set(tag.sequence_parallel_names.values())
+        names = [name for name in tag.names if name not in by_ulysses]
         for kind, pattern in _PARALLELISM_BY_FILE.items():
-            if found := list(filter(pattern.fullmatch, tag.names)):
+            if found := list(filter(pattern.fullmatch, names)):
                 raise parallelism(tag.folder, kind, f"it has {some(found, 2)}")
         first = cls(tag.first_model_file)
         first._require_data_parallelism_alone()

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,7 @@ UNIVERSAL = "zero"
 
 _MODEL_FILE = re.compile(r"(zero_pp_rank_[0-9]{1,9}_)?mp_rank_[0-9]{2,9}_model_states\.pt")
 _OPTIMIZER_FILE = re.compile(r"(bf16_)?zero_pp_rank_[0-9]{1,9}_mp_rank_[0-9]{2,9}_optim_states\.pt")
+_MP_RANK = re.compile(r"(?<=_mp_rank_)[0-9]+")
 _WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"
 
 
@@ -63,6 +65,20 @@ class Tag:
     def is_universal(self) -> bool:
         return UNIVERSAL in self.names and not self.optimizer_files
 
+    @cached_property
+    def sequence_parallel_names(self) -> dict[str, str]:
+        """Each ZeRO rank's usual file name -> the one that it has here. Empty unless Ulysses named the files.
+
+        Under Ulysses, DeepSpeed 0.18 puts the sequence-parallel rank after `mp_rank`, and each ZeRO rank still saves
+        once. Under tensor parallelism each saves once for every `mp_rank`.
+        """
+        files = [name for name in (*self.model_files, *self.optimizer_files) if "zero_pp_rank_" in name]
+        by_usual = {_MP_RANK.sub("00", name): name for name in files}
+        return by_usual if len(by_usual) == len(files) and by_usual.keys() != set(files) else {}
+
+    def _as_named_here(self, usual: Iterable[str]) -> list[str]:
+        return [self.sequence_parallel_names.get(name, name) for name in usual]
+
     @property
     def first_model_file(self) -> Path:
         return self.folder / self.model_files_of(1)[0]
@@ -70,13 +86,13 @@ class Tag:
     def model_files_of(self, ranks: int) -> list[str]:
         """Those that a save on so many ranks has."""
         if self.is_stage_3:
-            return [f"zero_pp_rank_{rank}_{_WHOLE_MODEL_FILE}" for rank in range(ranks)]
+            return self._as_named_here(f"zero_pp_rank_{rank}_{_WHOLE_MODEL_FILE}" for rank in range(ranks))
         return [_WHOLE_MODEL_FILE]
 
     def optimizer_files_of(self, ranks: int) -> list[str]:
         in_bfloat16 = [name for name in self.optimizer_files if name.startswith("bf16_")]
         lead = "bf16_" if 2 * len(in_bfloat16) > len(self.optimizer_files) else ""
-        return [f"{lead}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks)]
+        return self._as_named_here(f"{lead}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks))
 
     def require_exactly(self, wanted: list[str], found: list[str], ranks: int) -> list[Path]:
         if missing := sorted(set(wanted) - set(found), key=natural):

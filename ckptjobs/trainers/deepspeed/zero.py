@@ -10,7 +10,7 @@ from ckptjobs.core.sources import SourceFile
 from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import torch_file
 from ckptjobs.trainers import adam
-from ckptjobs.trainers.agreement import brief, require_same_facts, section
+from ckptjobs.trainers.agreement import brief, require_own_names, require_same_facts, section
 from ckptjobs.trainers.deepspeed.model_file import ModelFile, parallelism, unsupported
 from ckptjobs.trainers.deepspeed.partitions import STALE, EndToEnd, PieceByPiece, Run
 from ckptjobs.trainers.deepspeed.source import MASTER, OptimizerSource, is_master_of
@@ -20,7 +20,8 @@ from ckptjobs.trainers.deepspeed.tags import Tag
 class _Rank:
     def __init__(self, path: Path, is_stage_3: bool) -> None:
         self.file = SourceFile(path)
-        self.saved = section(torch_file.read(path).tree, "optimizer_state_dict")
+        opened = torch_file.read(path)
+        self.saved, self.saved_as = section(opened.tree, "optimizer_state_dict"), opened.saved_as
         masters = self.saved.get("fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups")
         if not isinstance(masters, list):
             stage = "stage 3" if is_stage_3 else "stage 1 or 2"
@@ -71,6 +72,7 @@ class ZeroFiles(OptimizerSource):
             raise unsupported(tag.folder, "the optimizer offloaded to NVMe", "it has offloaded_tensors")
         paths = tag.require_exactly(tag.optimizer_files_of(model.ranks), tag.optimizer_files, model.ranks)
         self._ranks = overlapped(lambda path: _Rank(path, tag.is_stage_3), paths)
+        require_own_names({rank.file.path: rank.saved_as for rank in self._ranks})
         facts = overlapped(_Rank.facts, self._ranks)
         first, groups = self._ranks[0], model.groups()
         if len(first.partition_counts()) > 1 or first.saved.get("ds_zero_partition_groups"):

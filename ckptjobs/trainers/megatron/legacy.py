@@ -19,6 +19,7 @@ from ckptjobs.core.streams import overlapped
 from ckptjobs.core.values import same_bits
 from ckptjobs.formats import torch_file
 from ckptjobs.models.family import Family
+from ckptjobs.trainers import rank_folders
 from ckptjobs.trainers.megatron import names, run_config
 from ckptjobs.trainers.megatron.checkpoint import Degrees, MegatronFiles, Skip, args_in, count_in, degrees_in
 from ckptjobs.trainers.megatron.cuts import Cut, Cuts, row_axis
@@ -145,16 +146,29 @@ class Legacy(MegatronFiles):
             convolution="conv1d." if any("mixer.conv1d." in name for name in saved) else "conv1d_",
         )
 
-    def _require_one_iteration(self) -> None:
+    def _require_one_save(self) -> None:
         first = self.common.get("iteration")
         for rank in self._ranks:
             other = self.tree(rank).get("iteration")
             if type(other) is int and type(first) is int and other != first:
                 cause = f"it is from iteration {other}, but {self._ranks[0]} is from {first}"
                 raise Refusal(self._path(rank), cause, RESTORE)
+        args = {rank: args_in(self.tree(rank)) for rank in self._ranks}
+        rank_folders.require_one_run(self.folder, args)
+        rank_folders.require_own_places(self.folder, self.stages, args, self.degrees.tp)
+
+    def _require_stages_in_order(self, chunks: Sequence[Mapping[str, Lazy]]) -> None:
+        """Each chunk numbers its layers from 0, so only the model's two ends show the order."""
+        held = [set(map(names.unwrapped, chunk)) for chunk in chunks]
+        with_layers = [at for at, its in enumerate(held) if names.layer_count(its)] or [0]
+        first = next((at for at, its in enumerate(held) if names.EMBEDDING in its), 0)
+        last = next((at for at, its in enumerate(held) if names.final_norm(its) in its), len(held))
+        if with_layers[0] < first or with_layers[-1] > last:
+            cause = "its pipeline stages are out of order: layers lie before the embeddings or after the last norm"
+            raise Refusal(self.folder, cause, "Put each file back into the folder that it was saved in.")
 
     def _weights(self, skip: Skip, family: Family | None, args: Mapping[str, Any]) -> dict[str, Lazy]:
-        self._require_one_iteration()
+        self._require_one_save()
         chunks = {rank: self.chunks(rank) for rank in self._ranks}
         turns = set(map(len, chunks.values()))
         if len(turns) > 1:
@@ -162,7 +176,9 @@ class Legacy(MegatronFiles):
         tensors: dict[str, Lazy] = {}
         before: Counter[str] = Counter()
         cuts = Cuts(names.patterns(self.saved_names()), family)
-        for turn, stage in product(range(turns.pop()), self.stages):
+        pipeline = list(product(range(turns.pop()), self.stages))
+        self._require_stages_in_order([chunks[stage[0]][turn] for turn, stage in pipeline])
+        for turn, stage in pipeline:
             ranks = [self._renamed(chunks[rank][turn], before, self._path(rank)) for rank in stage]
             for held, rank in zip(ranks, stage, strict=True):
                 if odd := sorted(held.keys() ^ ranks[0].keys()):

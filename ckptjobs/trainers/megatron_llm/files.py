@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptjobs.core import limits, receipt, storage
-from ckptjobs.core.errors import Refusal, log, some
+from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File
 from ckptjobs.core.receipt import Iteration
@@ -16,6 +16,7 @@ from ckptjobs.core.sources import RESTORE
 from ckptjobs.core.stored import whole_file
 from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import pickles, torch_file
+from ckptjobs.trainers import rank_folders
 from ckptjobs.trainers.agreement import brief, iteration_in, require_agreement
 from ckptjobs.trainers.save import TRACKER, Save, megatron_folder
 
@@ -28,6 +29,9 @@ FILES = (
 
 _RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,5})(?:_([0-9]{3,5}))?(?:_[0-9]{3,6})?")
 _MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")
+_TOKENIZER_FILE = re.compile(
+    r"tokenizer\.(model|json)|(tokenizer_config|special_tokens_map|added_tokens)\.json|(.*-)?(vocab\.json|merges\.txt)"
+)
 _OPTIMIZER_SHARD = "optim.pt"
 _TP, _PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
 _SHARED_ARGS = (_TP, _PP, "num_layers", "hidden_size", "num_attention_heads", "num_attention_heads_kv", "kv_channels")
@@ -142,7 +146,8 @@ def read(save: Save) -> RankFiles:
     if missing := [name for name in wanted if name not in found]:
         raise Refusal(folder, f"it was saved at {degrees}, but these ranks are missing: {some(missing)}", RESTORE)
     if spare := sorted(found.keys() - set(wanted)):
-        log.warning("%s: a save at %s has no %s, which the trainer and we pass over", folder, degrees, some(spare))
+        cause = f"it was saved at {degrees}, but it also holds {some(spare)}"
+        raise Refusal(folder, cause, "Two saves are mixed here. Move away the folders of the older one.")
 
     opened = overlapped(lambda name: first if found[name] == first.path else _rank(found[name]), wanted)
     ranks = dict(zip(wanted, opened, strict=True))
@@ -151,6 +156,9 @@ def read(save: Save) -> RankFiles:
         facts[key] = {name: brief(rank.tree.get(key)) for name, rank in ranks.items()}
     facts["the number of virtual stages"] = {name: str(len(rank.models)) for name, rank in ranks.items()}
     require_agreement(folder, facts)
+    args = {name: rank.args for name, rank in ranks.items()}
+    rank_folders.require_one_run(folder, args)
+    rank_folders.require_own_places(folder, stages, args, len(stages[0]))
     return RankFiles(
         iteration_in(first.tree.get("iteration")) if save.iteration is None else save.iteration,
         [[ranks[name] for name in stage] for stage in stages],
@@ -158,8 +166,14 @@ def read(save: Save) -> RankFiles:
     )
 
 
-def side_files(run: Path | None, iteration: Iteration) -> list[File]:
-    """A new tracker, and the plain files beside the old one, such as the tokenizer."""
-    beside = [run / name for name in storage.names(run) if storage.is_file(run / name)] if run else []
-    copied = (File(path.name, [whole_file(path)]) for path in beside if path.name not in (TRACKER, receipt.NAME))
-    return [File(TRACKER, [str(iteration).encode()]), *copied]
+def side_files(run: Path | None, iteration: Iteration) -> tuple[list[File], list[str]]:
+    """A new tracker and the tokenizer beside the old one. Then the names of the other files there, which stay."""
+    copied, left = [File(TRACKER, [str(iteration).encode()])], []
+    for path in (run / name for name in storage.names(run) if name not in (TRACKER, receipt.NAME)) if run else ():
+        if not storage.is_file(path):
+            continue
+        if _TOKENIZER_FILE.fullmatch(path.name) and storage.real(path).is_relative_to(storage.real(path.parent)):
+            copied.append(File(path.name, [whole_file(path)]))
+        else:
+            left.append(path.name)
+    return copied, left

@@ -10,6 +10,7 @@ from ckptjobs.core import receipt, storage
 from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File, Plan, alone
+from ckptjobs.core.receipt import Receipt
 from ckptjobs.formats import torch_file
 from ckptjobs.formats.torch_file import Saved
 from ckptjobs.models import rotary
@@ -24,6 +25,7 @@ _JOB = "permute-qkv"
 _QKV = re.compile(
     r"language_model\.(encoder|transformer)\.layers\.[0-9]+\.(self_)?attention\.query_key_value\.(weight|bias)"
 )
+_ABSOLUTE_PATH = re.compile(r"(/[^/\0]{0,255}){1,15}")
 _OPTIMIZER_KEYS = ("optimizer", "opt_param_scheduler")
 _AS_SAVED = "Use a checkpoint as Megatron-LLM or its importer saves it."
 
@@ -108,23 +110,44 @@ def _permuted(rank: Rank, name: str, places: list[tuple[Any, Keys]], heads: _Hea
     return torch_file.file(name, rank.tree, protocol=rank.protocol, data=data)
 
 
-def _require_first_pass(run: Path, saved: files.RankFiles, revert: bool) -> None:
-    made = receipt.read(run)
-    if made is None or made.job != _JOB or made.options.get("revert") != revert:
-        return
-    done = f"{_JOB} --revert" if revert else _JOB
-    if saved.name_of(saved.ranks[0]) in made.files:
+def _receipt_of_start(rank: Rank) -> tuple[Path, Receipt] | None:
+    """That of the folder which the run's `--load` named, if this machine shows it to us."""
+    load = rank.args.get("load")
+    if type(load) is not str or not _ABSOLUTE_PATH.fullmatch(load):
+        return None
+    try:
+        made = receipt.read(Path(load))
+    except PermissionError:
+        return None
+    return (Path(load), made) if made else None
+
+
+def _earlier_pass(run: Path, saved: files.RankFiles, revert: bool) -> Path | None:
+    """The output of a pass in this direction that the save was probably trained from. That output itself is refused."""
+    own = receipt.read(run)
+    found = (run, own) if own else _receipt_of_start(saved.ranks[0])
+    if found is None or found[1].job != _JOB or found[1].options.get("revert") != revert:
+        return None
+    if own and saved.name_of(saved.ranks[0]) in own.files:
+        done = f"{_JOB} --revert" if revert else _JOB
         cause = f"its receipt shows that it was already permuted by {done}, and a second pass would ruin the model"
         raise Refusal(run, cause, f"Use it as it is. To undo that pass, {'leave out' if revert else 'pass'} --revert.")
-    log.warning(
-        "%s: %s wrote another iteration here. If this one was trained from it, it is permuted already", run, done
-    )
+    return found[0]
 
 
-def plan(checkpoint: MegatronLlmCheckpoint, named: Path, *, revert: bool, drop_optimizer: bool) -> Plan:
+def plan(
+    checkpoint: MegatronLlmCheckpoint, named: Path, *, revert: bool, drop_optimizer: bool, allow_second: bool
+) -> Plan:
     """`named` is the input as the user named it."""
     save, saved = checkpoint.save, checkpoint.files
-    _require_first_pass(save.root or save.folder, saved, revert)
+    details: dict[str, object] = {"rotary_rows": "halves" if revert else "pairs"}
+    earlier = _earlier_pass(save.root or save.folder, saved, revert)
+    if earlier and not allow_second:
+        cause = f"its run began from {earlier}, which is already permuted, and a second pass would ruin the model"
+        fix = "Use it as it is. If this iteration does not descend from that output, pass --allow-second-permutation."
+        raise Refusal(save.folder, cause, fix)
+    if earlier:
+        details["earlier_permutation"] = str(earlier)
     if saved.optimizer_shards and not drop_optimizer:
         shards = some(f"{path.parent.name}/{path.name}" for path in saved.optimizer_shards)
         cause = f"the distributed optimizer cuts its state with no regard to rows, so it cannot be permuted: {shards}"
@@ -142,10 +165,14 @@ def plan(checkpoint: MegatronLlmCheckpoint, named: Path, *, revert: bool, drop_o
         _permuted(rank, saved.name_of(rank), own, heads, revert) for rank, own in zip(saved.ranks, places, strict=True)
     ]
     is_run = save.root is not None and (save.root == named or storage.exists(save.root / TRACKER))
+    beside, left = files.side_files(save.root if is_run else None, saved.iteration)
+    if left:
+        log.info("%s: left behind: %s", save.root, some(left, 30))
+        details["left_behind"] = left
     return Plan(
         save.source,
-        alone([*ranks, *files.side_files(save.root if is_run else None, saved.iteration)]),
+        alone([*ranks, *beside]),
         replaces=files.FILES,
-        details={"rotary_rows": "halves" if revert else "pairs"},
+        details=details,
         advice="Train on from it with --no_load_optim or --finetune." if drop_optimizer else "",
     )

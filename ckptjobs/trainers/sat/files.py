@@ -14,7 +14,7 @@ from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.sources import RESTORE, read_json
 from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import torch_file
-from ckptjobs.trainers.agreement import brief, iteration_in, require_agreement
+from ckptjobs.trainers.agreement import brief, iteration_in, require_agreement, require_own_names
 from ckptjobs.trainers.save import LATEST, Save
 
 CONFIG = "model_config.json"
@@ -71,7 +71,9 @@ def is_trained_by_sat(tree: Mapping[Any, Any]) -> bool:
 
 
 def _tree(path: Path) -> dict[Any, Any]:
-    tree = torch_file.read(path).tree
+    opened = torch_file.read(path)
+    require_own_names({path: opened.saved_as})
+    tree = opened.tree
     fix = "Name a checkpoint that SwissArmyTransformer saved."
     if not isinstance(tree, dict) or not isinstance(module := tree.get("module"), dict) or not module:
         raise Refusal(path, "it has no tensors under the key `module`", fix)

@@ -36,7 +36,8 @@ def _require_joinable_scales(layout: Layout, tp: int, where: Path) -> None:
         raise Refusal(where, cause, f"{_FROM_FP16} Or choose a multiple of {layout.tp} as the degree.")
 
 
-def _warn_of_drift(layout: Layout, where: Path) -> None:
+def _drifted(layout: Layout, where: Path, allowed: bool) -> list[str]:
+    """The tensors whose copies differ from rank 0's, each with the largest difference."""
     drifts = {}
     with Reader() as reader:
         for name in model.replicated(layout):
@@ -44,10 +45,16 @@ def _warn_of_drift(layout: Layout, where: Path) -> None:
             gaps = [gap(first, other, reader) for other in others]
             if any(found.count for found in gaps):
                 drifts[name] = max(found.largest for found in gaps)
-    if drifts:
-        worst = some(f"{name} (by {drifts[name]:.6g})" for name in sorted(drifts, key=lambda name: -drifts[name]))
-        taken = "Each new rank takes the copy of the first rank that feeds it."
-        log.warning("%s: ranks' copies of these tensors differ from rank 0's: %s. %s", where, worst, taken)
+    found = [f"{name} (by {drifts[name]:.6g})" for name in sorted(drifts, key=lambda name: -drifts[name])]
+    if found and not allowed:
+        fix = (
+            "Choose another iteration. Or pass --allow-rank-drift: each new rank then takes the copy of the first rank "
+            "that feeds it, and the others are lost."
+        )
+        raise Refusal(where, f"ranks' copies of these tensors differ from rank 0's: {some(found)}", fix)
+    if found:
+        log.warning("%s: each new rank takes its first feeder's copy of %s", where, some(found))
+    return found
 
 
 def _ranks(layout: Layout, tp: int, bits: int | None, where: Path) -> list[dict[str, Lazy]]:
@@ -61,7 +68,7 @@ def _ranks(layout: Layout, tp: int, bits: int | None, where: Path) -> list[dict[
     return [dict(sorted(rank.items(), key=lambda item: item[0].endswith(SCALE))) for rank in ranks] if bits else ranks
 
 
-def plan(checkpoint: SatCheckpoint, tp: int, bits: int | None, given_heads: int | None) -> Plan:
+def plan(checkpoint: SatCheckpoint, tp: int, bits: int | None, given_heads: int | None, allow_drift: bool) -> Plan:
     save, saved, layout = checkpoint.save, checkpoint.files, checkpoint.layout
     where = save.folder
     if bits:
@@ -70,7 +77,7 @@ def plan(checkpoint: SatCheckpoint, tp: int, bits: int | None, given_heads: int 
     heads = degrees.head_count(layout, stated, "--num-heads" if given_heads else files.CONFIG, where)
     degrees.require_degree(layout, tp, heads, bits or layout.bits, where)
     _require_joinable_scales(layout, tp, where)
-    _warn_of_drift(layout, where)
+    drifted = _drifted(layout, where, allow_drift)
     if left_out := [*saved.training_keys, *(name for name in save.names if not files.RANK_FILE.fullmatch(name))]:
         log.info("%s: only the model and its iteration are kept. Left out: %s", where, some(left_out, 30))
 
@@ -78,4 +85,6 @@ def plan(checkpoint: SatCheckpoint, tp: int, bits: int | None, given_heads: int 
     sharing = tp // gcd(tp, layout.tp)  # so many neighbours are cut from the same saved ranks
     units = [unit for first in range(0, tp, sharing) for unit in together(ranks[first : first + sharing])]
     details = {"family": layout.family, "saved_tp": layout.tp, model.WHOLE_VOCABULARY: layout.whole_vocabulary}
+    if drifted:
+        details["drifted_copies"] = drifted
     return Plan(save.source, units + alone(saved.side_files(tp)), replaces=files.FILES, details=details)
