@@ -16,6 +16,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ckptjobs.core import VERSION, engine, receipt, replace, staging, storage
 from ckptjobs.core.errors import Busy, Refusal, in_units, log
+from ckptjobs.core.left_behind import left_behind
 from ckptjobs.core.non_finite import NonFinite
 from ckptjobs.core.options import JobOptions, flag
 from ckptjobs.core.plan import Plan, Unit, unit_size
@@ -180,7 +181,10 @@ def execute(
         if context.share:
             return None
         files = _written_files(plan, stage)
-        made = Receipt(job, options.published(), plan.source, files, plan.account, context.batch)
+        model_folder = Path(plan.source.path)
+        unread = left_behind(plan.home or model_folder, model_folder, (file.path for file in inputs))
+        details = plan.account | ({"left_behind": unread} if unread else {})
+        made = Receipt(job, options.published(), plan.source, files, details, context.batch)
         made.write(stage.new)
         if context.before_publishing:
             context.before_publishing(stage.new)

@@ -35,7 +35,8 @@ class NonFinite:
     def require_none(self, where: str) -> None:
         if self.counts:
             names = sorted(self.counts, key=natural)
-            cause = f"{self.counts.total():,} values are NaN or infinite, in {some(names)}"
+            count = self.counts.total()
+            cause = f"{count:,} {'value is' if count == 1 else 'values are'} NaN or infinite, in {some(names)}"
             fix = (
                 "If the run diverged, convert an earlier iteration. To write them as they are, pass --allow-non-finite."
             )

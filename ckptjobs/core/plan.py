@@ -77,6 +77,8 @@ class Plan:
     """What the receipt should say besides the options, as JSON values."""
     advice: str = ""
     """Printed once the output is in place."""
+    home: Path | None = None
+    """The save's own folder, if the source is a subfolder of it."""
 
     @property
     def account(self) -> dict[str, object]:

@@ -19,7 +19,7 @@ from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File
 from ckptjobs.core.reader import Reader
 from ckptjobs.core.sources import Record, SourceFile, parse_json, parsed_once
-from ckptjobs.core.stored import Stored, checked_shape
+from ckptjobs.core.stored import Stored, checked_shape, whole_file
 
 _CUT_SHORT = "cut short"
 _SMALL = 64 << 10
@@ -103,6 +103,15 @@ class _Kind(NamedTuple):
 
 def _names(tensors: Mapping[str, Lazy]) -> dict[Lazy, str]:
     return {tensor: name for name, tensor in tensors.items()}
+
+
+def copied(name: str, path: Path) -> File:
+    """The same bytes as the file at `path`, with its values open to the check for NaN."""
+    tensors = read(path).tensors
+    stored = sorted(tensors.values(), key=attrgetter("record.start"))
+    whole = whole_file(path)
+    header = whole.narrow(0, 0, whole.nbytes - sum(tensor.nbytes for tensor in stored))
+    return File(name, [header, *stored], partial(_names, tensors))
 
 
 def file(name: str, tensors: Mapping[str, Lazy]) -> File:

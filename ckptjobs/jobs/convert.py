@@ -15,6 +15,8 @@ from ckptjobs.trainers import registry, runs
 from ckptjobs.trainers.fsdp import writer as dcp_writer
 from ckptjobs.trainers.huggingface import writer as hf_writer
 from ckptjobs.trainers.huggingface.export import export, origin_for
+from ckptjobs.trainers.huggingface.extra_weights import Choice
+from ckptjobs.trainers.megatron import flags
 from ckptjobs.trainers.megatron import output as megatron_output
 from ckptjobs.trainers.megatron.checkpoint import Format
 from ckptjobs.trainers.megatron.trainer import MegatronCheckpoint
@@ -22,7 +24,7 @@ from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer
 
 _TARGETS = {"hf": "a Hugging Face folder", "megatron": "a Megatron checkpoint", "dcp": "a DCP checkpoint"}
 _ONLY_TO = {
-    "hf": ("max_shard_size", "quantize_like_origin"),
+    "hf": ("max_shard_size", "quantize_like_origin", "carry", "allow_missing_weights"),
     "megatron": ("target_tp", "target_pp", "target_ep", "format"),
     "dcp": ("target_prefix",),
 }
@@ -60,8 +62,12 @@ class Options(FromDeepSpeed, FromMegatron, FromStateDict, ToMegatron, Exporting)
     def selection(self) -> Selection:
         own_flags = self.spellings().keys() - {"format", "to"}  # Megatron has many flags that are nearly these
         is_cast = self.dtype not in (None, "origin") and not self.quantize_like_origin
-        flags = self.parsed_megatron_flags(own_flags)
-        return Selection(self.prefix, Patterns(self.drop), flags, dequantize=is_cast or self.to != "hf")
+        parsed = self.parsed_megatron_flags(own_flags)
+        dequantize = is_cast or self.to != "hf"
+        return Selection(self.prefix, Patterns(self.drop), parsed, dequantize=dequantize, tokenizer=self.tokenizer)
+
+    def beside(self) -> Choice:
+        return super().beside() if self.to == "hf" else Choice(Patterns(self.leave_behind))
 
     @model_validator(mode="after")
     def _suits_the_target(self) -> Self:
@@ -77,6 +83,8 @@ class Options(FromDeepSpeed, FromMegatron, FromStateDict, ToMegatron, Exporting)
 
 def _refuse_options(options: Options, names: Iterable[str], why: str, fix: str) -> None:
     for name in options.given(names):
+        if name == "megatron_flags":
+            flags.require_checked(options.megatron_flags, options.spellings())
         spelt = options.megatron_flags[0].split()[0] if name == "megatron_flags" else flag(name)
         raise Refusal(spelt, f"this option does not apply here, as {why}", fix)
 
@@ -113,4 +121,4 @@ def plan(options: Options) -> Plan:
         return megatron_output.plan(model, layout)
     if options.to == "dcp":
         return dcp_writer.plan(model, options.target_prefix)
-    return hf_writer.plan(model, options.max_shard_size)
+    return hf_writer.plan(model, options.max_shard_size, options.allow_missing_weights)

@@ -25,7 +25,7 @@ class Options(FromDeepSpeed, FromStateDict, Exporting):
 
 def plan(options: Options) -> Plan:
     _, checkpoint = runs.open_for_job(options.tagged(options.input_dir), options.iteration, [DEEPSPEED])
-    origin = origin_for(checkpoint, options.origin_hf_dir, options.trust_remote_code)
-    selection = Selection(options.prefix, Patterns(options.drop))
+    selection = Selection(options.prefix, Patterns(options.drop), tokenizer=options.tokenizer)
+    origin = origin_for(checkpoint, options.origin_hf_dir, options.trust_remote_code, options.vocab_size, selection)
     model = export(checkpoint, origin, selection, options.changes(options.lora_choice()))
-    return writer.plan(model, options.max_shard_size)
+    return writer.plan(model, options.max_shard_size, options.allow_missing_weights)

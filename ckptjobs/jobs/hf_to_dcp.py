@@ -25,6 +25,9 @@ def plan(options: Options) -> Plan:
     _, checkpoint = runs.open_for_job(options.input_dir, options.iteration, [HUGGING_FACE])
     origin = origin_for(checkpoint, options.origin_hf_dir, options.trust_remote_code)
     model = export(
-        checkpoint, origin, Selection(dequantize=True), Changes(allow_mismatch=options.allow_origin_mismatch)
+        checkpoint,
+        origin,
+        Selection(dequantize=True),
+        Changes(allow_mismatch=options.allow_origin_mismatch, beside=options.beside()),
     )
     return writer.plan(model, options.prefix)

@@ -27,5 +27,7 @@ def plan(options: Options) -> Plan:
     _, checkpoint = runs.open_for_job(options.input_dir, options.iteration, [HUGGING_FACE])
     origin = origin_for(checkpoint, options.origin_hf_dir)
     selection = Selection(drop=Patterns(options.drop), dequantize=True)
-    model = export(checkpoint, origin, selection, Changes(allow_mismatch=options.allow_origin_mismatch))
+    model = export(
+        checkpoint, origin, selection, Changes(allow_mismatch=options.allow_origin_mismatch, beside=options.beside())
+    )
     return output.plan(model, options.megatron_layout(options.output_dir, options.format))

@@ -33,7 +33,8 @@ class Options(FromMegatron, Exporting):
     """Compare with the origin's weights first. If any differ, list them, write nothing and exit with 1."""
 
     def selection(self) -> Selection:
-        return Selection(drop=Patterns(self.drop), megatron_flags=self.parsed_megatron_flags(self.spellings()))
+        flags = self.parsed_megatron_flags(self.spellings())
+        return Selection(drop=Patterns(self.drop), megatron_flags=flags, tokenizer=self.tokenizer)
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -50,4 +51,4 @@ def plan(options: Options) -> Plan:
     model = export(checkpoint, origin, selection, options.changes())
     if options.check_same:
         writer.require_same(model)
-    return writer.plan(model, options.max_shard_size)
+    return writer.plan(model, options.max_shard_size, options.allow_missing_weights)

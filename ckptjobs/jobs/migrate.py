@@ -10,7 +10,7 @@ from typing_extensions import Self
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import Folder, ModelName, flag
 from ckptjobs.core.plan import Plan
-from ckptjobs.jobs.options import Everyday, MegatronDegrees
+from ckptjobs.jobs.options import Fitting, MegatronDegrees
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.fsdp import writer as dcp_writer
 from ckptjobs.trainers.huggingface.export import Changes, Export, export, origin_for
@@ -23,7 +23,7 @@ from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer
 _ONLY_TO_MEGATRON = ("target_tp", "target_pp", "target_ep", "consumed_samples")
 
 
-class Options(MegatronDegrees, Everyday):
+class Options(MegatronDegrees, Fitting):
     example = "--input-dir runs/dense --output-dir moved --origin-hf-dir Qwen/Qwen3-8B --to megatron --target-tp 4"
 
     input_dir: Folder
@@ -62,7 +62,7 @@ class Options(MegatronDegrees, Everyday):
 
 
 def _require_suitable(options: Options, trainer: Trainer, checkpoint: Checkpoint) -> None:
-    for name in options.given(sorted({"prefix", "vocab_size", "glu_rows"} - trainer.options)):
+    for name in options.given(sorted({"prefix", "glu_rows"} - trainer.options)):
         raise Refusal(flag(name), f"this option does not apply here, as the input is {trainer.name}'s", "Leave it out.")
     if trainer.job != "convert":
         cause = f"this checkpoint is {trainer.name}'s, whose optimizer has no Hugging Face names to move through"
@@ -75,7 +75,9 @@ def _require_suitable(options: Options, trainer: Trainer, checkpoint: Checkpoint
 def _exported(options: Options, checkpoint: Checkpoint, optimizer: bool) -> Export:
     selection = Selection(options.prefix, optimizer=optimizer, family=options.own_family(), glu_rows=options.glu_rows)
     origin = origin_for(checkpoint, options.origin_hf_dir, options.trust_remote_code, options.vocab_size, selection)
-    return export(checkpoint, origin, selection, Changes(allow_mismatch=options.allow_origin_mismatch))
+    return export(
+        checkpoint, origin, selection, Changes(allow_mismatch=options.allow_origin_mismatch, beside=options.beside())
+    )
 
 
 def _between_megatron_runs(options: Options, checkpoint: MegatronCheckpoint, layout: Layout) -> Plan:

@@ -16,6 +16,7 @@ from ckptjobs.models.family import Family
 from ckptjobs.trainers.deepspeed import tags
 from ckptjobs.trainers.huggingface.adapters import LoraChoice
 from ckptjobs.trainers.huggingface.export import Changes
+from ckptjobs.trainers.huggingface.extra_weights import Choice
 from ckptjobs.trainers.megatron import flags
 from ckptjobs.trainers.megatron.checkpoint import Format
 from ckptjobs.trainers.megatron.interleaving import GluRows
@@ -49,7 +50,17 @@ class WithoutOrigin(JobOptions):
             log.info("this job needs no origin, so %s is not read", self.origin_hf_dir)
 
 
-class FromHuggingFace(Everyday):
+class Fitting(Everyday):
+    """Of a job that reads a model under Hugging Face's names."""
+
+    leave_behind: Texts = ()
+    """Ignore the weight files beside the model that match this shell pattern, such as a value head. Repeatable."""
+
+    def beside(self) -> Choice:
+        return Choice(Patterns(self.leave_behind))
+
+
+class FromHuggingFace(Fitting):
     reads_a_model = True
 
     input_dir: Folder
@@ -60,7 +71,7 @@ class FromHuggingFace(Everyday):
     """Go on with the origin's config, although the input's says otherwise."""
 
 
-class Exporting(Everyday):
+class Exporting(Fitting):
     """Of a job that fits a model to an origin."""
 
     dtype: DTypeName | None = None
@@ -70,8 +81,16 @@ class Exporting(Everyday):
     drop: Texts = ()
     """Leave out the tensors, of the checkpoint or the origin, that match this shell pattern. Repeatable."""
     allow_origin_mismatch: bool = False
-    """Go on with the origin's config and tokenizer, although the run was trained with others. The receipt lists the
-    differences."""
+    """Go on with the origin's config, although the run was trained with another. The receipt lists the differences."""
+    allow_missing_weights: bool = False
+    """Let --drop leave out weights that the config calls for. transformers then initialises them at random."""
+    tokenizer: Folder | None = None
+    """The folder of the tokenizer to write. The default is the one that the run saved, or else the origin's."""
+    vocab_size: PositiveInt | None = None
+    """Keep this many rows of the vocabulary, and say so in the config. The default is what the run's config, tokenizer
+    or Megatron args account for, or else the origin's."""
+    carry: Texts = ()
+    """Copy the weight files beside the model that match this shell pattern. Repeatable."""
     max_shard_size: Size = 5_000_000_000
     """The most bytes of tensors in one safetensors file, such as 2GB or 500MiB."""
     quantize_like_origin: bool = False
@@ -86,7 +105,11 @@ class Exporting(Everyday):
             dtype=self.dtype,
             quantize=self.quantize_like_origin,
             allow_mismatch=self.allow_origin_mismatch,
+            beside=self.beside(),
         )
+
+    def beside(self) -> Choice:
+        return Choice(Patterns(self.leave_behind), Patterns(self.carry))
 
 
 class FromStateDict(JobOptions):
@@ -127,13 +150,9 @@ class WithFamily(JobOptions):
 class FromMegatron(WithFamily):
     model_type: str | None = None
     """For a run without an origin: the model type to write. The default is the plainest that fits the run."""
-    tokenizer: Folder | None = None
-    """For a run without an origin: the folder of its tokenizer. The default is the checkpoint's own, if it has one."""
     glu_rows: GluRows | None = None
     """For a run with --moe-mlp-glu-interleave-size: halves or interleaved, as its rows were saved. It is asked for only
     where the checkpoint does not tell."""
-    vocab_size: PositiveInt | None = None
-    """Keep this many rows of Megatron's padded vocabulary, and say so in the config. The default is the origin's."""
     megatron_flags: Texts = ()
     """Megatron's model flags as one text, to be checked like saved args. A command line can give them directly."""
 
@@ -149,9 +168,11 @@ class FromMegatron(WithFamily):
         """This reads the family's file."""
         family = self.own_family()
         model_type = None if self.model_type == "GPT" else self.model_type  # as Megatron's own converter is told
-        return replace(
-            selection, family=family, glu_rows=self.glu_rows, model_type=model_type, tokenizer=self.tokenizer
-        )
+        return replace(selection, family=family, glu_rows=self.glu_rows, model_type=model_type)
+
+    def published(self) -> dict[str, Any]:
+        """The flags that we ignore may hold secrets, as --wandb-key does."""
+        return self.recorded() | {"megatron_flags": flags.only_checked(self.megatron_flags)}
 
 
 class MegatronDegrees(WithFamily):

@@ -1,10 +1,10 @@
-"""A whole checkpoint in one `torch.save` file: a bare state dict, or Lightning's, Composer's or accelerate's."""
+"""A whole checkpoint in one file: a bare state dict, or Lightning's, Composer's or accelerate's."""
 
 from pathlib import Path
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
-from ckptjobs.formats import torch_file
+from ckptjobs.formats import safetensors_file, torch_file
 from ckptjobs.trainers.agreement import dotted
 from ckptjobs.trainers.fsdp.conventions import require_one_model
 from ckptjobs.trainers.huggingface import prefixes
@@ -20,6 +20,11 @@ def _file_of(save: Save) -> Path:
 
 
 class _OneFile(Checkpoint):
+    def __init__(self, save: Save, format: str, state: State) -> None:
+        super().__init__(save, format, state)
+        if save.is_file and save.folder.suffix in (".safetensors", ".bin"):  # as the files inside a save are named
+            self.surroundings = list(dict.fromkeys([save.folder, save.folder.parent, *save.surroundings]))
+
     def describe(self) -> Description:
         optimizer_bytes = prefixes.optimizer_bytes(self.state.weights)
         return Description(self.format, super().describe().model, optimizer_bytes=optimizer_bytes)
@@ -35,12 +40,15 @@ class TorchSave(Trainer):
         return save.is_file or _ACCELERATE_FILE in save.names
 
     def is_writing(self, save: Save) -> bool:
-        return self.recognises(save) and torch_file.is_cut_short(_file_of(save))
+        reader = safetensors_file if save.folder.suffix == ".safetensors" else torch_file
+        return self.recognises(save) and reader.is_cut_short(_file_of(save))
 
     def read(self, save: Save) -> Checkpoint:
         """Nested keys are joined by dots, as DCP joins them."""
         require_one_model(save)
         path, tensors = _file_of(save), dict[str, Lazy]()
+        if path.suffix == ".safetensors":
+            return _OneFile(save, "safetensors", State(safetensors_file.read(path).tensors))
         for keys, value in torch_file.leaves(torch_file.read(path).tree, path):
             name = dotted(keys)
             if isinstance(value, Lazy) and tensors.setdefault(name, value) is not value:

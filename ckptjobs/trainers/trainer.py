@@ -14,10 +14,11 @@ from ckptjobs.formats.dcp import Header
 from ckptjobs.models.family import Family
 from ckptjobs.trainers import olmo_settings, own_names
 from ckptjobs.trainers.adam import WEIGHTS_ALONE, Optimizer
-from ckptjobs.trainers.huggingface import matching, prefixes
+from ckptjobs.trainers.huggingface import matching, prefixes, vocabulary
 from ckptjobs.trainers.huggingface.folder import Model
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import Origin
+from ckptjobs.trainers.huggingface.run_files import RunFiles
 from ckptjobs.trainers.save import Save
 from ckptjobs.trainers.state import State
 
@@ -50,7 +51,6 @@ class Selection:
     glu_rows: Literal["halves", "interleaved"] | None = None
     model_type: str | None = None
     tokenizer: Path | None = None
-    """This and `model_type` describe a run that has no origin."""
     optimizer: bool = False
 
 
@@ -86,9 +86,12 @@ class Checkpoint:
         model = {name: tensor for name, tensor in self.state.weights.items() if not prefixes.is_trainer_state(name)}
         return Description(self.format, model)
 
-    def trained_vocab_size(self) -> int | None:
-        """How many real words, without padding, the trainer's own settings account for, if they say."""
-        return None
+    def run_files(self, selection: Selection) -> RunFiles:
+        return RunFiles(self.surroundings, self.save.root, selection.tokenizer)
+
+    def trained_vocab_size(self, run: RunFiles, origin_size: int) -> int | None:
+        """How many rows of the vocabulary the run's own files account for, if they say."""
+        return vocabulary.trained_size(run, self.state.weights, origin_size)
 
     def derived_model(self, selection: Selection, vocab_size: int | None) -> Model | None:
         """What stands in for the origin, if the trainer's own settings say enough."""

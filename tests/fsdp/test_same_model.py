@@ -1,10 +1,9 @@
-"""The output must compute what the run did: its config, its tokenizer, its ties, its scales and its float32 tensors."""
+"""The output must compute what the run did: its config, its ties, its scales and its float32 tensors."""
 
 import json
 import shutil
 
 import pytest
-import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -46,7 +45,7 @@ def test_a_run_with_another_config_is_refused_until_the_user_means_it(tmp_path, 
 
     receipt = json.loads((tmp_path / "out" / "ckptjobs.json").read_text())
     assert receipt["options"]["allow_origin_mismatch"] and mention in str(receipt["details"]["differs_from_origin"])
-    assert config_of(tmp_path / "out") == config_of(tmp_path / "origin")
+    assert config_of(tmp_path / "out").items() >= config_of(tmp_path / "origin").items()
 
 
 def test_the_same_config_in_other_words_is_no_disagreement(tmp_path, run):
@@ -60,35 +59,14 @@ def test_the_same_config_in_other_words_is_no_disagreement(tmp_path, run):
     assert_same_tensors(converted(tmp_path), hf_weights(tmp_path / "trained"))
 
 
-def tokenizer():
-    words = ["<unk>", "<s>", "</s>", "checkpoints", "Checkpoints", "x"]
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "<unk>"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", eos_token="</s>")
-
-
-@pytest.mark.parametrize(
-    ("change", "mention"),
-    [
-        (lambda own: own.add_tokens(["<plan>"]), "<plan>"),
-        (lambda own: setattr(own, "chat_template", "{{ messages }}"), "chat template"),
-        (lambda own: setattr(own, "eos_token", "<s>"), "end token"),
-        (lambda own: setattr(own.backend_tokenizer, "normalizer", tokenizers.normalizers.Lowercase()), "encoding"),
-        (lambda own: setattr(own, "pad_token", "</s>"), None),
-        (lambda own: setattr(own, "padding_side", "left"), None),
-    ],
-)
-@pytest.mark.parametrize("run", ["llama"], indirect=True)
-def test_a_run_with_another_tokenizer_is_refused_if_it_means_something_else(tmp_path, run, change, mention):
-    tokenizer().save_pretrained(tmp_path / "origin")
-    own = tokenizer()
-    change(own)
-    own.save_pretrained(run)
-    (run / "tokenizer.json").write_text(json.dumps(json.loads((run / "tokenizer.json").read_text()), sort_keys=True))
-
-    if mention:
-        assert_refused(convert(tmp_path), "tokenizer", mention)
-    assert_same_tensors(converted(tmp_path, allow_origin_mismatch=bool(mention)), hf_weights(tmp_path / "trained"))
+@pytest.mark.parametrize(("value", "is_refused"), [(0.125, True), (1, False)])
+def test_a_setting_that_only_the_run_has_counts_if_the_origins_code_reads_it(tmp_path, run, value, is_refused):
+    for folder in (run, tmp_path / "origin"):
+        edit_config(folder, model_type="tuned")
+    (tmp_path / "origin" / "modeling_tuned.py").write_text('logits *= getattr(self.config, "logit_scale", 1)')
+    edit_config(run, logit_scale=value, a_trainers_note=1)
+    result = convert(tmp_path)
+    assert (result.status, "logit_scale" in result.err) == ((2, True) if is_refused else (0, False))
 
 
 @pytest.mark.parametrize("name", ["gemma", "gpt2", "t5"])

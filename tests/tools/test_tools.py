@@ -207,6 +207,7 @@ def test_verify_finds_bad_values_and_an_untrained_model(root, tmp_path, value, f
         input_dir=save_dcp(weights, tmp_path / "in"),
         origin_hf_dir=root / "origin",
         output_dir=tmp_path / "out",
+        allow_non_finite=True,
     )
 
     ok("verify", tmp_path / "out")

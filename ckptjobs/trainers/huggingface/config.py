@@ -4,15 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from math import prod
+from pathlib import Path
 from typing import Any
 
 from ckptjobs.core import dtypes
 from ckptjobs.core.dtypes import DType
-from ckptjobs.core.errors import log
+from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
+from ckptjobs.models.model import MOST_LAYERS
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _MTP_KEYS = {"num_nextn_predict_layers": 0, "mtp_num_hidden_layers": 0, "num_mtp_modules": 0, "use_mtp": False}
+_COUNTS = re.compile(r"(\w*_)?(layers?|depth|blocks|experts)")
 
 
 def sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -22,6 +25,14 @@ def sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
         section = todo.pop()
         yield section
         todo += [v for k, v in section.items() if isinstance(v, dict) and k != "quantization_config"]
+
+
+def require_within_limits(config: dict[str, Any], path: Path) -> None:
+    """transformers would build each layer and each expert, with no end in sight."""
+    for section in sections(config):
+        for key, count in section.items():
+            if type(count) is int and count > MOST_LAYERS and _COUNTS.fullmatch(key) and not key.startswith("max_"):
+                raise Refusal(path, f"its {key} is {count:,}, and the limit is {MOST_LAYERS:,}", "Correct that number.")
 
 
 def text_section(config: dict[str, Any]) -> dict[str, Any]:
@@ -59,6 +70,15 @@ def set_vocab_size(config: dict[str, Any], size: int) -> None:
         config["vocab_size"] = size
 
 
+def set_token_ids(config: dict[str, Any], ids: Mapping[str, Any]) -> None:
+    """A multimodal config may have an id at the top, in its text part, or in both."""
+    text = text_section(config)
+    for key, value in ids.items():
+        for section in (config, text):
+            if key in section or (key not in config and key not in text) or key.startswith(("bos", "eos", "pad")):
+                section[key] = value
+
+
 def remove_quantization(config: dict[str, Any]) -> None:
     for section in list(sections(config)):
         for key in ("quantization_config", "compression_config"):  # vLLM reads either
@@ -77,13 +97,9 @@ def has_mtp(config: dict[str, Any]) -> bool:
     return any(section.get(key) for section in sections(config) for key in _MTP_KEYS)
 
 
-def correct_mtp(config: dict[str, Any], kept: Iterable[str], dropped: Iterable[str]) -> None:
-    """Say that there are no multi-token-prediction layers, if all of them were dropped."""
+def remove_mtp(config: dict[str, Any], kept: Iterable[str]) -> None:
+    """Say that there are no multi-token-prediction layers, unless one of them is kept."""
     stated = [(section, key) for section in sections(config) for key in _MTP_KEYS if section.get(key)]
-    if not stated or any(is_mtp(name, config) for name in kept):
-        return
-    if any(is_mtp(name, config) for name in dropped):
+    if stated and not any(is_mtp(name, config) for name in kept):
         for section, key in stated:
             section[key] = _MTP_KEYS[key]
-    else:
-        log.warning("the config has %s, but neither the checkpoint nor the origin holds such layers", stated[0][1])

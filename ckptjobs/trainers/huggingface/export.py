@@ -1,7 +1,7 @@
 """From any checkpoint to the model that it holds, as a Hugging Face folder would hold it. Every target starts here."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.patterns import Patterns
 from ckptjobs.core.receipt import Source
 from ckptjobs.models.families import model_types
-from ckptjobs.trainers.huggingface import adapters, config, fitting, precision, run_settings
+from ckptjobs.trainers.huggingface import adapters, config, extra_weights, fitting, precision, run_settings, vocabulary
 from ckptjobs.trainers.huggingface.adapters import LoraChoice
 from ckptjobs.trainers.huggingface.folder import Model
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import RIGHT_ORIGIN, Origin, open_model
+from ckptjobs.trainers.huggingface.run_files import RunFiles
 from ckptjobs.trainers.state import State, Tensors, without
 from ckptjobs.trainers.trainer import Checkpoint, Selection
 
@@ -30,6 +31,7 @@ class Changes:
     dtype: str | None = None
     quantize: bool = False
     allow_mismatch: bool = False
+    beside: extra_weights.Choice = field(default_factory=extra_weights.Choice)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,9 @@ class Export:
     dropped: Sequence[str]
     details: dict[str, object]
     """For the receipt."""
+    run: RunFiles
+    carried: Mapping[str, Path]
+    """Weights from beside the model, by their names in the output."""
     is_adapter: bool = False
 
 
@@ -55,39 +60,44 @@ def origin_for(
 ) -> Origin:
     """The origin that the user named, or else the model that the trainer described beside its weights."""
     selection = selection or Selection()
+    run = checkpoint.run_files(selection)
     model = open_model(name) if name else None
     if model is not None:
         _require_no_rival(model, selection)
-    elif not (selection.model_type or selection.tokenizer):
-        model = run_settings.saved_model(checkpoint.surroundings)
+    elif not selection.model_type:
+        model = run.model
     model = model or checkpoint.derived_model(selection, vocab_size)
     if model is None:
         cause = "it has no config.json of a Hugging Face model, and no origin was named"
         raise Refusal(checkpoint.save.folder, cause, "Pass --origin-hf-dir: the model that training began from.")
-    return Origin(model, trust_remote_code, vocab_size or _grown_vocab_size(checkpoint, model))
+    origin = Origin(model, trust_remote_code, vocab_size or _trained_vocab_size(checkpoint, run, model))
+    origin.trims_vocabulary = vocab_size is not None
+    return origin
 
 
-def _grown_vocab_size(checkpoint: Checkpoint, origin: Model) -> int | None:
-    """The run's count of words, if it added some to the origin's."""
-    trained = checkpoint.trained_vocab_size()
-    stated = config.text_section(origin.config).get("vocab_size")
-    if trained is None or type(stated) is not int or trained <= stated:
+def _trained_vocab_size(checkpoint: Checkpoint, run: RunFiles, origin: Model) -> int | None:
+    """The run's number of rows, if that is not the origin's."""
+    stated = vocabulary.stated_size(origin)
+    trained = checkpoint.trained_vocab_size(run, stated) if stated else None
+    if trained in (None, stated):
         return None
-    log.info("the run has %d words and %s has %d, so the output keeps %d", trained, origin.name, stated, trained)
+    log.info("vocab_size is %d in the run and %d in %s, so the output has %d", trained, stated, origin.name, trained)
     return trained
 
 
 def _require_no_rival(origin: Model, selection: Selection) -> None:
     """Other converters have a --model-type too. A value that names no family of ours is theirs, and is passed over."""
-    is_other_type = selection.model_type in model_types() and selection.model_type != origin.config.get("model_type")
-    if is_other_type or selection.tokenizer:
-        cause = "--model-type and --tokenizer are for a run that has no origin, and this is one"
-        raise Refusal(origin.name, cause, "Leave out the origin, or those options.")
+    if selection.model_type in model_types() and selection.model_type != origin.config.get("model_type"):
+        cause = "--model-type is for a run that has no origin, and this is one"
+        raise Refusal(origin.name, cause, "Leave out the origin, or that option.")
 
 
 def export(checkpoint: Checkpoint, origin: Origin, selection: Selection, changes: Changes) -> Export:
     where = checkpoint.save.folder
+    run, carried = checkpoint.run_files(selection), _carried(checkpoint, origin, changes)
     found = _without_dropped(checkpoint.find_model(origin, selection), selection.drop, where)
+    if origin.trims_vocabulary and origin.vocab_size:
+        found = replace(found, state=vocabulary.trimmed(found.state, origin.vocab_size))
     details: dict[str, object] = {} if found.prefix is None else {"prefix": found.prefix}
     details |= found.details
     adapter = adapters.find(found, origin, changes.lora, checkpoint.surroundings)
@@ -102,14 +112,23 @@ def export(checkpoint: Checkpoint, origin: Origin, selection: Selection, changes
         model = _whole_model(replace(found, state=found.to_disk(state, origin)), origin, selection.drop, changes, where)
         model = replace(model, filled=[*filled, *model.filled])
 
-    differences = [*found.differences, *run_settings.differences(checkpoint.surroundings, origin)]
+    differences = [*found.differences, *run_settings.differences(run.model, origin)]
     run_settings.require_none(differences, origin, where, allowed=changes.allow_mismatch)
     for pattern in selection.drop.unused(model.dropped) + changes.fill.unused(model.filled):
         log.warning("the pattern %r changed nothing", pattern)
     lists = {"filled_from_origin": _sorted(model.filled), "dropped": _sorted(model.dropped)}
     details |= {key: names for key, names in (lists | {"differs_from_origin": differences}).items() if names}
     is_adapter = changes.lora.mode == "adapter"
-    return Export(model.state, model.config, origin, checkpoint.save.source, model.dropped, details, is_adapter)
+    source = checkpoint.save.source
+    return Export(model.state, model.config, origin, source, model.dropped, details, run, carried, is_adapter)
+
+
+def _carried(checkpoint: Checkpoint, origin: Origin, changes: Changes) -> dict[str, Path]:
+    own = extra_weights.of_save(checkpoint.save, checkpoint.surroundings, changes.beside)
+    is_the_saves = origin.model.is_saved_by_trainer or origin.folder == checkpoint.save.folder
+    if is_the_saves or changes.beside.carry is None or changes.lora.mode == "adapter":
+        return own
+    return extra_weights.of_origin(origin.folder, own, changes.beside, is_frozen=changes.lora.mode == "merge") | own
 
 
 @dataclass(frozen=True)
@@ -156,7 +175,8 @@ def _whole_model(found: Found, origin: Origin, drop: Patterns, changes: Changes,
     dropped = [*found.dropped, *fit.dropped]
     settings = copy.deepcopy(origin.config)
     config.set_dtype(settings, config.held_dtypes(weights))
-    config.correct_mtp(settings, weights, dropped)
+    if not origin.headers or any(config.is_mtp(name, settings) for name in dropped):
+        config.remove_mtp(settings, weights)
     if origin.vocab_size:
         config.set_vocab_size(settings, origin.vocab_size)
     if not stays_quantized:

@@ -9,8 +9,10 @@ from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.core.patterns import Patterns, as_flags
 from ckptjobs.core.values import same_bits
+from ckptjobs.trainers.huggingface.config import is_mtp
 from ckptjobs.trainers.huggingface.folder import CONFIG
 from ckptjobs.trainers.huggingface.origin import RIGHT_ORIGIN, Expected, Origin, is_derived
+from ckptjobs.trainers.huggingface.vocabulary import stated_size
 from ckptjobs.trainers.state import Tensors, without
 
 UNTIE = f'Use an origin whose {CONFIG} says "tie_word_embeddings": false.'
@@ -81,12 +83,18 @@ def _expected(tensors: Tensors, origin: Origin, excused: Patterns) -> Expected:
     return stored
 
 
+def _vocabulary_advice(held: Mapping[str, Shape], shapes: Mapping[str, Shape], origin: Origin) -> str | None:
+    size, rows = origin.vocab_size or stated_size(origin.model), {shape[0] for shape in held.values() if shape}
+    if len(rows) != 1 or any(shapes[name] != (size, *shape[1:]) for name, shape in held.items()):
+        return None
+    return f"If the run changed the vocabulary, pass --vocab-size {rows.pop()}, and its tokenizer as --tokenizer."
+
+
 def require_places(tensors: Tensors, shapes: Mapping[str, Shape], origin: Origin, where: Path) -> None:
     if wrong := sorted((name for name, t in tensors.items() if shapes.get(name, t.shape) != t.shape), key=natural):
         both = some(f"{name} ({list(tensors[name].shape)}, not {list(shapes[name])})" for name in wrong)
-        raise Refusal(
-            where, f"these tensors have other shapes than in {origin.name}: {both}", RIGHT_ORIGIN + origin.doubt
-        )
+        fix = _vocabulary_advice({name: tensors[name].shape for name in wrong}, shapes, origin) or RIGHT_ORIGIN
+        raise Refusal(where, f"these tensors have other shapes than in {origin.name}: {both}", fix + origin.doubt)
     if spare := sorted((name for name in tensors if name not in shapes), key=natural):
         fix = f"{RIGHT_ORIGIN} To leave them out, add {as_flags('--drop', spare, shapes)}{origin.doubt}"
         raise Refusal(where, f"{origin.name} has no place for these tensors: {some(spare)}", fix)
@@ -106,7 +114,9 @@ def fit(
     lacking = _lacking(present, expected)
     if missing := [name for name in lacking if not drop.match(name) and not fill.match(name)]:
         filling, dropping = (as_flags(flag, missing, tensors) for flag in ("--fill-from-origin", "--drop"))
-        fix = f"{RIGHT_ORIGIN} If they were frozen or never built, add {filling} to take the origin's, or {dropping}"
+        fix = f"{RIGHT_ORIGIN} If they were frozen or never built, add {filling} to take the origin's"
+        if all(is_mtp(name, origin.config) for name in missing):
+            fix += f", or {dropping}"
         raise Refusal(where, f"it lacks these tensors of {origin.name}: {some(missing)}", fix)
     _require_ties_hold(checked, expected, where)
     tied = _by_ties(present, expected)

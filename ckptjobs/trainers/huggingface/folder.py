@@ -1,13 +1,12 @@
 """Hugging Face model folders: their config, weights and side files."""
 
 import os
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import receipt, storage
+from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.plan import File, json_file
@@ -15,22 +14,19 @@ from ckptjobs.core.sources import RESTORE, named_by, read_json
 from ckptjobs.core.stored import whole_file
 from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import safetensors_file, torch_file
-from ckptjobs.trainers.save import TRACKER
+from ckptjobs.trainers.huggingface import side_files
+from ckptjobs.trainers.huggingface.config import require_within_limits
+from ckptjobs.trainers.huggingface.file_names import ADAPTER_CONFIG as ADAPTER_CONFIG
+from ckptjobs.trainers.huggingface.file_names import ADAPTER_WEIGHTS as ADAPTER_WEIGHTS
+from ckptjobs.trainers.huggingface.file_names import CONFIG as CONFIG
+from ckptjobs.trainers.huggingface.file_names import PICKLED_WEIGHTS as PICKLED_WEIGHTS
+from ckptjobs.trainers.huggingface.file_names import QUANTIZER_FILES as QUANTIZER_FILES
+from ckptjobs.trainers.huggingface.file_names import WEIGHT_FILE as WEIGHT_FILE
+from ckptjobs.trainers.huggingface.file_names import WEIGHT_SUFFIXES as WEIGHT_SUFFIXES
+from ckptjobs.trainers.huggingface.file_names import WEIGHTS as WEIGHTS
 
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-PICKLED_WEIGHTS = "pytorch_model.bin"
-QUANTIZER_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _INDEX = ".index.json"
 
-WEIGHT_SUFFIXES = (
-    *("safetensors", "bin", "pt", "pth", "ckpt", "h5", "msgpack", "ot", "onnx", "onnx_data"),
-    *("gguf", "ggml", "tflite", "mlmodel", "nemo", "distcp", "pdparams"),
-)
-_NO_WEIGHTS = r"(?!(training_args|spk_dict|tokenizer|vocab)\.)"  # these end as weights do
-WEIGHT_FILE = re.compile(rf"{_NO_WEIGHTS}.*\.({'|'.join(WEIGHT_SUFFIXES)})(\.index(\.\w+)?\.json)?")
 FILES = (
     r"(?P<weights>(pytorch_|adapter_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin))",
     r"((pytorch_)?model\.(safetensors|bin)\.index\.json"
@@ -39,13 +35,6 @@ FILES = (
     r"|README\.md|LICENSE[\w.]*|\.gitattributes)",
 )
 """What `save_pretrained` and the Hub put in a model's folder: `Plan.replaces` for such an output."""
-
-_NEVER_COPIED = {".git", ".cache", "__pycache__", receipt.NAME, ADAPTER_CONFIG}
-_CHECKPOINT_MARKS = {receipt.NAME, TRACKER, ".metadata", "trainer_state.json"}
-_LIKE_A_SAVE = re.compile(r"((iter|step|global_step|checkpoint|epoch|ep)[-_=]?)?[0-9]+([-_.].*)?(?<![A-Za-z])|release")
-_TRAINERS_OWN = re.compile(
-    r"trainer_state\.json|latest\w*|zero_to_\w+\.py|random_states_[0-9]+\.pkl|fqn_to_\w+\.json|fsdp_config\.json"
-)
 
 
 class Model:
@@ -64,7 +53,9 @@ class Model:
     def config(self) -> dict[str, Any]:
         if not storage.exists(self.folder / CONFIG):
             raise Refusal(self.name, f"it has no {CONFIG}", "Name the folder of a Hugging Face model.")
-        return read_json(self.folder / CONFIG)
+        config = read_json(self.folder / CONFIG)
+        require_within_limits(config, self.folder / CONFIG)
+        return config
 
     @cached_property
     def tensors(self) -> dict[str, Lazy]:
@@ -94,31 +85,8 @@ class Model:
     def config_file(self) -> File:
         return File(CONFIG, [whole_file(self.folder / CONFIG)])
 
-    def side_files(self) -> list[File]:
-        """All but the config, weights in any format, version control and nested checkpoints."""
-        names = sorted(_side_names(self.folder, "", {storage.real(self.folder)}), key=natural)
-        if self.is_saved_by_trainer:
-            names = [name for name in names if not _TRAINERS_OWN.fullmatch(name)]
-        return [File(name, [whole_file(self.folder / name)]) for name in names if name != CONFIG]
-
-
-def _side_names(folder: Path, prefix: str, above: set[Path]) -> Iterator[str]:
-    names = storage.names(folder)
-    weights = [name for name in names if WEIGHT_FILE.fullmatch(name)]
-    if prefix and (_CHECKPOINT_MARKS.intersection(names) or (weights and CONFIG in names)):
-        return
-    for name in set(names).difference(weights, _NEVER_COPIED):
-        path = folder / name
-        if storage.is_file(path):
-            yield prefix + name
-        elif storage.is_dir(path) and storage.real(path) not in above and not _is_no_side_folder(path):
-            yield from _side_names(path, f"{prefix}{name}/", above | {storage.real(path)})
-
-
-def _is_no_side_folder(path: Path) -> bool:
-    if _LIKE_A_SAVE.fullmatch(path.name):
-        return any(WEIGHT_FILE.fullmatch(Path(name).name) for name in storage.files_under(path))
-    return path.name.endswith(".ckptjobs")
+    def side_files(self) -> dict[str, Path]:
+        return side_files.listed(self.folder)
 
 
 def has_weights(names: Collection[str]) -> bool:

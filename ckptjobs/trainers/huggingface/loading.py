@@ -57,6 +57,24 @@ def parameters(tensors: Tensors, origin: Origin) -> tuple[set[str], set[str]]:
     return model.parameters - model.tied.keys(), set(model.tied)
 
 
+def require_whole(tensors: Tensors, origin: Origin, dropped: Collection[str], where: str) -> None:
+    """transformers fills each weight that it does not find with random values."""
+    lost = [name for name in dropped if not is_mtp(name, origin.config)]
+    if lost and (model := origin.architecture):
+        held = {*tensors, *(copy for copy, kept in origin.tied_by_transformers().items() if kept in tensors)}
+        lost = [name for name in lost if name in model.on_disk and name not in held and not model.may_lack(name)]
+    else:
+        lost = [name for name in lost if name in origin.headers]
+    if lost:
+        names = sorted(set(lost), key=natural)
+        cause = f"--drop leaves out {some(names)}, which the output's {CONFIG} calls for"
+        fix = (
+            "Name an origin whose config has no such layers, or fill them with --fill-from-origin. To let transformers "
+            "initialise them at random, pass --allow-missing-weights."
+        )
+        raise Refusal(where, cause, fix)
+
+
 def require_own_config(tensors: Tensors, origin: Origin, dropped: Collection[str]) -> None:
     """For a model that is its own origin, where no other's headers vouch for it."""
     if _fits_its_family(tensors, origin):

@@ -1,5 +1,6 @@
 """What a config and a tokenizer mean to transformers, however they are spelt. Importing this takes seconds."""
 
+import inspect
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,12 +9,15 @@ from typing import Any
 
 import transformers
 
-from ckptjobs.core.errors import Refusal, log, some
+from ckptjobs.core import storage
+from ckptjobs.core.errors import Refusal, some
 from ckptjobs.trainers.huggingface.architecture import refusing
+from ckptjobs.trainers.huggingface.config import sections
 from ckptjobs.trainers.huggingface.folder import Model
 
 _PROBE = " Checkpoints aren't  PORTABLE:\t1234567.89 é e\u0301 ﬁ 检查点 🙂\n\n    def f(x): return x\r\n"
 """Shows a difference in normalising, splitting, or the tokens put around a text."""
+_TOKENIZER_SETTINGS = ("bos_token", "eos_token", "pad_token", "padding_side", "truncation_side", "model_max_length")
 
 
 def with_defaults(models: Sequence[Model], trust_remote_code: bool) -> list[dict[str, Any]]:
@@ -25,24 +29,33 @@ def with_defaults(models: Sequence[Model], trust_remote_code: bool) -> list[dict
                 for model in models
             ]
             return [json.loads(config.to_json_string(use_diff=False)) for config in loaded]
-    except Refusal as refusal:
-        log.warning("%s: keys that only one of the configs has are not compared, as %s", refusal.where, refusal.cause)
+    except Refusal:
         return [model.config for model in models]
 
 
+def model_source(config: dict[str, Any]) -> list[Path]:
+    """The files in which transformers defines this model and its towers. None if it does not know the model."""
+    if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
+        return []
+    types = {str(section.get("model_type")) for section in sections(config)} & set(transformers.CONFIG_MAPPING.keys())
+    folders = {Path(inspect.getfile(transformers.CONFIG_MAPPING[name])).parent for name in types}
+    return [one / name for one in sorted(folders) for name in storage.names(one) if name.startswith("modeling_")]
+
+
 def _meaning(folder: Path, config: Any, trust_remote_code: bool) -> dict[str, Any]:
-    """The padding token is left out: trainers set one where there is none, and no model's output depends on which."""
     with refusing(str(folder), "transformers cannot load this tokenizer", ""):
         load = transformers.AutoTokenizer.from_pretrained
         tokenizer: Any = load(folder, config=config, trust_remote_code=trust_remote_code)
         backend = getattr(tokenizer, "backend_tokenizer", None)
+        steps = json.loads(backend.to_str()) if backend else {}
+        encoded = tokenizer.encode(_PROBE)
         return {
             "vocabulary": tokenizer.get_vocab(),
-            "merges": json.loads(backend.to_str())["model"].get("merges") if backend else None,
-            "first token": tokenizer.bos_token,
-            "end token": tokenizer.eos_token,
-            "chat template": tokenizer.chat_template,
-            "encoding of a text": tokenizer.encode(_PROBE),
+            "merges": steps.get("model", {}).get("merges"),
+            "splitting of a text": [steps.get(key) for key in ("normalizer", "pre_tokenizer", "added_tokens")],
+            "encoding of a text": [encoded, tokenizer.decode(encoded)],
+            "special tokens": sorted(tokenizer.all_special_tokens),
+            **{name: getattr(tokenizer, name) for name in _TOKENIZER_SETTINGS},
         }
 
 
@@ -52,13 +65,9 @@ def tokenizer_differences(saved: Path, origin: Path, trust_remote_code: bool) ->
         config = transformers.AutoConfig.from_pretrained(origin, trust_remote_code=trust_remote_code)
     try:
         run, theirs = (_meaning(folder, config, trust_remote_code) for folder in (saved, origin))
-    except Refusal as refusal:
-        return [f"the tokenizers' files differ, and what they mean is unknown, as {refusal.cause}"]
-    found = []
+    except Refusal:
+        return ["its files, which transformers cannot load"]
     if changed := run["vocabulary"].items() ^ theirs["vocabulary"].items():
-        tokens = sorted({token for token, _ in changed})
-        found.append(f"the tokenizers do not agree on the tokens {some(map(repr, tokens))}")
-    if not run["chat template"]:  # it may have been saved with a processor, or not at all
-        del run["chat template"]
-    del run["vocabulary"]
-    return found + [f"the tokenizers differ in their {what}" for what in run if run[what] != theirs[what]]
+        tokens = some(sorted({repr(token) for token, _ in changed}))
+        return [f"the tokens {tokens}", *(name for name in _TOKENIZER_SETTINGS if run[name] != theirs[name])]
+    return [what for what in run if run[what] != theirs[what]]

@@ -76,6 +76,8 @@ class Origin:
     def __init__(self, model: Model, trust_remote_code: bool = False, vocab_size: int | None = None) -> None:
         self.model, self.name, self.folder = model, model.name, model.folder
         self.trust_remote_code, self.vocab_size = trust_remote_code, vocab_size
+        self.trims_vocabulary = False
+        """The user gave `vocab_size`, so rows past it may go."""
         self.undecided: Refusal | None = None
         """Why transformers could not be asked, where the origin's headers had to do."""
 

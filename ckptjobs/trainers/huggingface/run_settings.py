@@ -1,53 +1,38 @@
-"""The config and tokenizer that a trainer saved beside its weights, held against the origin's.
+"""Comparing the config that a trainer saved beside its weights with the origin's.
 
-The output gets the origin's. Where the run's mean something else, the output would compute what the run did not.
+The output gets the origin's settings. Where the run's differ, the output would compute what the run did not.
 """
 
+import ast
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import limits, storage
+from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.sources import SourceFile
 from ckptjobs.trainers.huggingface.config import text_section
-from ckptjobs.trainers.huggingface.folder import CONFIG, Model
+from ckptjobs.trainers.huggingface.folder import Model
 from ckptjobs.trainers.huggingface.origin import Origin
+from ckptjobs.trainers.huggingface.run_files import RunFiles
 
-_SUBFOLDERS = ("huggingface", ".hf_metadata", "tokenizer")  # verl, NeMo Automodel, Megatron-Bridge
-_VOCABULARY_FILE = re.compile(r"tokenizer\.(json|model)|vocab\.(json|txt)|spiece\.model|.*\.tiktoken|tiktoken\.model")
-_TOKENIZER_FILE = re.compile(
-    rf"{_VOCABULARY_FILE.pattern}|(tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
-    r"|merges\.txt|chat_template\.jinja"
-)
-# Keys that do not change what a loaded model computes. Trainers set the ids of special tokens from the tokenizer.
+# Keys that do not change what a loaded model computes, and the ids of special tokens, which the output takes.
 _INERT = re.compile(
     r"_.*|.*_version|(torch_)?dtype|name_or_path|architectures|auto_map|use_cache|return_dict|output_.*|problem_type"
     r"|.*(dropout|pdrop|layerdrop|drop_path|initializer|init_std|loss_coef|aux_loss|jitter|attn_implementation).*"
-    r"|gradient_checkpointing|quantization_config|pretraining_tp|(bos|eos|pad)_token_id|label2id|chunk_size_feed_forward"
+    r"|gradient_checkpointing|quantization_config|pretraining_tp|\w+_token_(id|index)|label2id|chunk_size_feed_forward"
     r"|num_nextn_predict_layers|mtp_num_hidden_layers|num_mtp_modules|use_mtp|task_specific_params"
 )
+_ABSENT = "not set"
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _ROPE_KEYS_AT_THE_TOP = ("rope_theta", "partial_rotary_factor")
 
 
-def _folders(surroundings: Sequence[Path]) -> Iterator[tuple[Path, list[str]]]:
-    for outer in surroundings:
-        names = storage.names(outer)
-        yield outer, names
-        for name in _SUBFOLDERS:
-            if name in names:
-                yield outer / name, storage.names(outer / name)
-
-
 def saved_model(surroundings: Sequence[Path]) -> Model | None:
     """The folder in which the trainer described its model, if it did."""
-    for folder, names in _folders(surroundings):
-        model = Model(folder, is_saved_by_trainer=True)
-        if CONFIG in names and isinstance(model.config.get("model_type"), str):
-            return model
-    return None
+    return RunFiles(surroundings).model
 
 
 def model_type(surroundings: Sequence[Path]) -> str | None:
@@ -79,56 +64,44 @@ def _comparable(run: dict[str, Any], origin: dict[str, Any]) -> tuple[dict[str, 
     return _flat(run), _flat(origin)
 
 
-def _config_differences(saved: Model, origin: Origin) -> list[str]:
-    run, theirs = _comparable(saved.config, origin.config)
-    if run == theirs:
+def differences(saved: Model | None, origin: Origin) -> list[str]:
+    """Meanings are compared, not bytes. Where the keys that matter are equal, transformers is not needed."""
+    if saved is None or saved.folder == origin.folder:
         return []
-    from ckptjobs.trainers.huggingface.meanings import with_defaults
 
-    run, theirs = _comparable(*with_defaults([saved, origin.model], origin.trust_remote_code))
-    # A key that one side lacks even now is one that the model's class does not read.
-    keys = [key for key in run | theirs if (key in run and key in theirs) or "rope_parameters." in key]
-    if origin.vocab_size:
-        theirs |= {key: origin.vocab_size for key in ("vocab_size", "text_config.vocab_size") if key in theirs}
-    differing = [key for key in keys if run.get(key) != theirs.get(key)]
-    return [f"{key} is {run.get(key)!s:.80} in the run and {theirs.get(key)!s:.80} there" for key in differing]
+    def compared(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+        run, base = _comparable(ours, theirs)
+        keys = (key for key in run | base if not (origin.vocab_size and key.rpartition(".")[2] == "vocab_size"))
+        pairs = {key: (run.get(key, _ABSENT), base.get(key, _ABSENT)) for key in keys}
+        return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
-
-def tokenizer_names(folder: Path) -> list[str]:
-    return list(filter(_TOKENIZER_FILE.fullmatch, storage.names(folder)))
-
-
-def has_vocabulary(names: Sequence[str]) -> bool:
-    return any(map(_VOCABULARY_FILE.fullmatch, names))
-
-
-def saved_tokenizer(surroundings: Sequence[Path]) -> Path | None:
-    return next((folder for folder, names in _folders(surroundings) if has_vocabulary(names)), None)
-
-
-def _tokenizer_files(folder: Path) -> dict[str, bytes]:
-    return {name: SourceFile(folder / name).whole(limits.JSON_BYTES) for name in tokenizer_names(folder)}
-
-
-def _tokenizer_differences(surroundings: Sequence[Path], origin: Origin) -> list[str]:
-    saved = saved_tokenizer(surroundings)
-    if saved is None or saved == origin.folder:
+    if not compared(saved.config, origin.config):
         return []
-    if not has_vocabulary(storage.names(origin.folder)):
-        log.warning("%s has no tokenizer, so the output has none. The run's is in %s", origin.name, saved)
-        return []
-    if _tokenizer_files(saved) == _tokenizer_files(origin.folder):
-        return []
-    from ckptjobs.trainers.huggingface.meanings import tokenizer_differences
+    from ckptjobs.trainers.huggingface.meanings import model_source, with_defaults
 
-    return tokenizer_differences(saved, origin.folder, origin.trust_remote_code)
+    found = compared(*with_defaults([saved, origin.model], origin.trust_remote_code))
+    if any(_ABSENT in pair for pair in found.values()):
+        own_code = [path for name, path in origin.model.side_files().items() if name.endswith(".py")]
+        paths = [*own_code, *model_source(origin.config)]
+        source = "\n".join(SourceFile(path).whole(limits.JSON_BYTES).decode(errors="replace") for path in paths)
+        found = {key: pair for key, pair in found.items() if _matters(key, pair, source)}
+    return [f"{key} is {ours!s:.80} in the run and {theirs!s:.80} there" for key, (ours, theirs) in found.items()]
 
 
-def differences(surroundings: Sequence[Path], origin: Origin) -> list[str]:
-    """Meanings are compared, not bytes. Where the bytes are equal, transformers is not needed."""
-    saved = saved_model(surroundings)
-    in_config = _config_differences(saved, origin) if saved and saved.folder != origin.folder else []
-    return in_config + _tokenizer_differences(surroundings, origin)
+def _matters(key: str, pair: tuple[Any, Any], source: str) -> bool:
+    """A key that one side lacks matters unless the model's `source` ignores it, or gives it this very default."""
+    if _ABSENT not in pair or "rope_parameters." in key:
+        return True
+    name, value = key.rpartition(".")[2], pair[pair[0] == _ABSENT]
+    if name == "head_dim":  # the tensors' shapes show it
+        return False
+    defaults = []
+    for text in re.findall(rf"""\b{re.escape(name)}(?:: [^=\n]+ =|=|["'],) ?([^,\n)]+)""", source):
+        with suppress(ValueError, SyntaxError):
+            defaults.append(ast.literal_eval(text))
+    if defaults:
+        return any(default != value for default in defaults)
+    return value is not None and (not source or bool(re.search(rf"\b{re.escape(name)}\b", source)))
 
 
 def require_none(found: Sequence[str], origin: Origin, where: Path, *, allowed: bool) -> None:

@@ -1,37 +1,66 @@
 """Laying out a Hugging Face folder, or an adapter's."""
 
+import copy
 import os
 
 from ckptjobs.core.errors import Difference, log, natural
-from ckptjobs.core.plan import Plan, alone, json_file
+from ckptjobs.core.plan import File, Plan, alone, json_file
 from ckptjobs.core.reader import Reader
+from ckptjobs.core.stored import whole_file
 from ckptjobs.core.values import gap
 from ckptjobs.formats import safetensors_file
 from ckptjobs.models import fp8
-from ckptjobs.trainers.huggingface import folder, loading
+from ckptjobs.trainers.huggingface import folder, loading, spellings, tokenizer
+from ckptjobs.trainers.huggingface.config import set_token_ids, text_section
 from ckptjobs.trainers.huggingface.export import Export
-from ckptjobs.trainers.huggingface.spellings import needs_version_5
+from ckptjobs.trainers.huggingface.run_files import Content, SideFiles
 
 
-def plan(model: Export, max_shard_size: int) -> Plan:
+def _file(name: str, content: Content) -> File:
+    if isinstance(content, dict):
+        return json_file(name, content)
+    if isinstance(content, str):
+        return File(name, [content.encode()])
+    return (
+        safetensors_file.copied(name, content) if name.endswith(".safetensors") else File(name, [whole_file(content)])
+    )
+
+
+def _plan(model: Export, files: list[File], beside: dict[str, Content], details: dict[str, object]) -> Plan:
+    beside = {**beside, **model.carried}
+    files += (_file(name, beside[name]) for name in sorted(beside, key=natural))
+    if model.carried:
+        details["carried"] = sorted(model.carried, key=natural)
+    return Plan(model.source, alone(files), folder.FILES, [model.origin.folder], details)
+
+
+def plan(model: Export, max_shard_size: int, allow_missing_weights: bool = False) -> Plan:
     origin, weights = model.origin, model.state.weights
     details = dict(model.details)
     if model.is_adapter:
         files = [safetensors_file.file(folder.ADAPTER_WEIGHTS, weights), json_file(folder.ADAPTER_CONFIG, model.config)]
-        return Plan(model.source, alone(files), folder.FILES, [origin.folder], details)
+        return _plan(model, files, dict(model.run.files), details)
+    if not allow_missing_weights:
+        loading.require_whole(weights, origin, model.dropped, model.source.path)
     if os.path.abspath(origin.folder) == model.source.path:
         loading.require_own_config(weights, origin, model.dropped)
     elif not origin.model.is_saved_by_trainer:
         details = {"origin": origin.model.address} | details
-    if needs_version_5(model.config):
-        log.info("load the output with transformers 5: version 4 would pass over its config's rope_parameters")
-    unchanged = model.config == origin.config
-    config = origin.model.config_file() if unchanged else json_file(folder.CONFIG, model.config)
-    side_files = origin.model.side_files()
+
+    side = SideFiles(model.run, origin)
+    side.require_rows_for_tokens(text_section(model.config).get("vocab_size"))
+    if side.from_run and not origin.model.is_saved_by_trainer:
+        log.info("taken from the run, which differs from %s in: %s", origin.name, "; ".join(side.from_run))
+        details["taken_from_run"] = side.from_run
+    if not tokenizer.is_among(list(side.files)) and "vocab_size" in text_section(model.config):
+        log.info("the output has no tokenizer, as neither the run nor the origin has one. --tokenizer would add one")
     if origin.model.quantized and origin.packed.isdisjoint(weights) and not model.config.get("quantization_config"):
-        side_files = [file for file in side_files if file.name not in folder.QUANTIZER_FILES]
-    files = [*folder.weight_shards(weights, max_shard_size), config, *side_files]
-    return Plan(model.source, alone(files), folder.FILES, [origin.folder], details)
+        side.files = {name: content for name, content in side.files.items() if name not in folder.QUANTIZER_FILES}
+    config = copy.deepcopy(model.config)
+    set_token_ids(config, side.token_ids)
+    spellings.add_rotary_keys(config)
+    config_file = origin.model.config_file() if config == origin.config else json_file(folder.CONFIG, config)
+    return _plan(model, [*folder.weight_shards(weights, max_shard_size), config_file], side.files, details)
 
 
 def require_same(model: Export) -> None:

@@ -4,6 +4,7 @@ import difflib
 import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping
+from itertools import filterfalse
 from typing import Any
 
 from ckptjobs.core.errors import Refusal, log
@@ -52,6 +53,26 @@ def _refuse_misspelling(name: str, ours: Collection[str]) -> None:
 
 def parse(texts: Iterable[str], ours: Collection[str]) -> dict[str, Any]:
     """Values by Megatron's argument names. Forks add flags, so any passes that is not nearly one of `ours`."""
+    found = _split(texts)
+    for name in found:
+        _refuse_misspelling(name, ours)
+    return {name: _value(values) for name, values in found.items()}
+
+
+def only_checked(texts: Iterable[str]) -> list[str]:
+    """The same texts without the flags that say nothing of the model."""
+    kept = (shlex.join([flag(name), *values]) for name, values in _split(texts).items() if name in KNOWN)
+    return list(filter(None, [" ".join(kept)]))
+
+
+def require_checked(texts: Iterable[str], ours: Collection[str]) -> None:
+    """Where the input is not Megatron's, a flag that we do not know is no fork's."""
+    for name in filterfalse(KNOWN.__contains__, _split(texts)):
+        nearest = difflib.get_close_matches(name, ours, 1, 0)[0]
+        raise Refusal(flag(name), "there is no such option", f"The nearest is {flag(nearest)}.")
+
+
+def _split(texts: Iterable[str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     values: list[str] | None = None
     try:
@@ -61,14 +82,12 @@ def parse(texts: Iterable[str], ours: Collection[str]) -> dict[str, Any]:
     for word in words:
         if word.startswith("--"):
             spelt, equals, value = word[2:].partition("=")
-            name = spelt.replace("-", "_")
-            _refuse_misspelling(name, ours)
-            values = found[name] = [value] if equals else []
+            values = found[spelt.replace("-", "_")] = [value] if equals else []
         elif values is None or (word.startswith("-") and not _NUMBER.fullmatch(word)):
             raise Refusal(word, "unexpected argument", "Put quotes around a value that has spaces.")
         else:
             values.append(word)
-    return {name: _value(values) for name, values in found.items()}
+    return found
 
 
 def _words(name: str, value: object) -> list[str]:

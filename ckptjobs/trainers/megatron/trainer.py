@@ -10,11 +10,11 @@ from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats import dcp
 from ckptjobs.models.families import named
 from ckptjobs.trainers.adam import Optimizer
-from ckptjobs.trainers.huggingface import run_settings
-from ckptjobs.trainers.huggingface.derived import DerivedModel, Tokenizer
+from ckptjobs.trainers.huggingface.derived import DerivedModel
 from ckptjobs.trainers.huggingface.folder import Model
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import Origin
+from ckptjobs.trainers.huggingface.run_files import RunFiles
 from ckptjobs.trainers.megatron import dist, huggingface, legacy, without_origin
 from ckptjobs.trainers.megatron.checkpoint import count_in
 from ckptjobs.trainers.megatron_llm import files as megatron_llm
@@ -40,12 +40,13 @@ class MegatronCheckpoint(Checkpoint):
     def describe(self) -> Description:
         return Description(model=self.state.weights, **huggingface.describe(self.files))
 
-    def trained_vocab_size(self) -> int | None:
-        return count_in(self.files.args, "vocab_size", self.files.folder)
+    def trained_vocab_size(self, run: RunFiles, origin_size: int) -> int | None:
+        """Rows past the run's words are padding, so a run with fewer words keeps the origin's number."""
+        words = count_in(self.files.args, "vocab_size", self.files.folder) or 0
+        return max(words, run.tokenizer.least_size if run.tokenizer else 0, origin_size)
 
     def derived_model(self, selection: Selection, vocab_size: int | None) -> Model:
-        folder = selection.tokenizer or run_settings.saved_tokenizer(self.surroundings)
-        tokenizer = Tokenizer(folder) if folder else None
+        tokenizer = self.run_files(selection).tokenizer
         model, config = without_origin.derive_config(
             self.files,
             family=selection.family or (named(selection.model_type, "--model-type") if selection.model_type else None),
@@ -111,7 +112,7 @@ def _holds(save: Save, name: str, signs: Iterable[bytes]) -> bool:
 
 class Megatron(Trainer):
     name = "Megatron"
-    options = frozenset({"vocab_size", "megatron_flags", "model_type", "tokenizer", "glu_rows"})
+    options = frozenset({"megatron_flags", "model_type", "glu_rows"})
     save_names = ("iter_([0-9]{1,18})",)
     trackers = (TRACKER,)
     needs_tracker = True
