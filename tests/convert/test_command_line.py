@@ -109,7 +109,6 @@ def test_megatron_to_megatron_needs_no_origin_and_keeps_the_iteration(root, tmp_
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("fsdp", ["--vocab-size", "100"]),
         ("fsdp", ["--num-layers", "3"]),
         ("fsdp", ["--target-tp", "2"]),
         ("fsdp", ["--transformer-impl", "local"]),

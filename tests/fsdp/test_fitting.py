@@ -33,6 +33,12 @@ def converted(root, state=None, **flags):
     return hf_weights(root / "out")
 
 
+def origins_config(root):
+    """With the rotary keys of transformers 4, which an output gains."""
+    config = config_of(root / "origin")
+    return config | {"rope_theta": config["rope_parameters"]["rope_theta"], "rope_scaling": None}
+
+
 def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
@@ -206,7 +212,7 @@ def test_a_cast_rounds_as_torch_does_and_spares_router_biases_and_what_the_origi
             want[name] = tensor.to(stale[name].dtype if dtype == "origin" else getattr(torch, dtype))
     assert_same_tensors(hf_weights(tmp_path / "out"), want)
     stated = {None: "float32", "origin": "bfloat16"}.get(dtype, dtype)
-    assert config_of(tmp_path / "out") == config_of(tmp_path / "origin") | {"dtype": stated}
+    assert config_of(tmp_path / "out") == origins_config(tmp_path) | {"dtype": stated}
     assert ("--dtype" in result.err) == (dtype is None)
 
 
@@ -246,7 +252,7 @@ def test_filling_takes_only_what_is_missing_and_is_in_the_receipt(tmp_path, with
 def test_dropping_the_mtp_layer_corrects_the_config(tmp_path, with_mtp):
     want, mtp = with_mtp
     assert_same_tensors(converted(tmp_path, drop="model.layers.3.*"), want)
-    assert config_of(tmp_path / "out") == config_of(tmp_path / "origin") | {"num_nextn_predict_layers": 0}
+    assert config_of(tmp_path / "out") == origins_config(tmp_path) | {"num_nextn_predict_layers": 0}
     assert json.loads((tmp_path / "out" / "ckptjobs.json").read_text())["details"]["dropped"] == list(mtp)
 
 
@@ -274,7 +280,7 @@ def test_an_origin_whose_weights_did_not_arrive_counts_as_one_without(tmp_path, 
     (tmp_path / "origin" / "model.safetensors").write_text(content)
     edit_config(tmp_path / "origin", quantization_config=None)
     assert_same_tensors(converted(tmp_path, model.state_dict()), want)
-    assert config_of(tmp_path / "out") == config_of(tmp_path / "origin")
+    assert config_of(tmp_path / "out") == origins_config(tmp_path)
 
 
 def test_a_hub_origin_gives_its_files_and_no_weights_are_fetched(tmp_path, monkeypatch):

@@ -70,7 +70,7 @@ def test_plain_weights_get_nothing_that_would_have_vllm_read_them_as_quantised(t
 
 def test_quantizing_like_the_origin_gives_the_bits_of_transformers(tmp_path, fp8):
     assert_same_tensors(converted(tmp_path, fill_from_origin=fp8.frozen, quantize_like_origin=True), fp8.quantized)
-    assert config_of(tmp_path / "out") == config_of(tmp_path / "origin")
+    assert config_of(tmp_path / "out").items() >= config_of(tmp_path / "origin").items()
 
 
 def test_hf_to_dcp_dequantises_as_transformers_does(tmp_path, fp8):

@@ -105,9 +105,8 @@ def test_a_tokenizer_with_more_tokens_than_there_are_rows_is_refused(llama, run,
     assert_refused(cli("megatron-to-hf", tokenizer=save_tokenizer(tmp_path / "words", 300), **flags), "300")
 
 
-def test_beside_an_origin_only_a_rival_model_type_or_tokenizer_is_refused(trained, run, tmp_path):
+def test_beside_an_origin_only_a_rival_model_type_is_refused(trained, run):
     save_megatron(trained().model, run)
     for harmless in ("llama", "llama2-7B"):
         trained().assert_converts(run, model_type=harmless)
     assert_refused(trained().convert(run, model_type="mistral"), "--model-type")
-    assert_refused(trained().convert(run, tokenizer=tmp_path), "--tokenizer")

@@ -136,7 +136,7 @@ def _is_another_save(home: Path, subfolder: Path, names: list[str]) -> bool:
     """Such as `final/`. A subfolder with a model of another type is a part of this one, such as its speech codec."""
     if {receipt.NAME, "trainer_state.json", ADAPTER_CONFIG}.intersection(names):
         return True
-    if CONFIG not in names or not storage.is_file(home / CONFIG):
+    if CONFIG not in names or not folder.has_weights(names) or not storage.is_file(home / CONFIG):
         return False
     return bool(read_json(subfolder / CONFIG).get("model_type") == read_json(home / CONFIG).get("model_type"))
 
