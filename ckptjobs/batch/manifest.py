@@ -342,7 +342,7 @@ def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
 
 
 def _is_hub_id(text: str, manifest: Path) -> bool:
-    looks_like_one = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII)
+    looks_like_one = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./+-]*)?", text, re.ASCII)
     return bool(looks_like_one) and storage.status(_beside(manifest, text), follow_links=False) is None
 
 

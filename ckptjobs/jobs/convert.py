@@ -61,9 +61,8 @@ class Options(FromDeepSpeed, FromMegatron, FromStateDict, ToMegatron, Exporting)
 
     def selection(self) -> Selection:
         own_flags = self.spellings().keys() - {"format", "to"}  # Megatron has many flags that are nearly these
-        is_cast = self.dtype not in (None, "origin") and not self.quantize_like_origin
         parsed = self.parsed_megatron_flags(own_flags)
-        dequantize = is_cast or self.to != "hf"
+        dequantize = self.to != "hf"
         return Selection(self.prefix, Patterns(self.drop), parsed, dequantize=dequantize, tokenizer=self.tokenizer)
 
     def beside(self) -> Choice:
@@ -115,8 +114,11 @@ def plan(options: Options) -> Plan:
         _refuse_options(options, _NEEDS_AN_ORIGIN, "the weights are only resharded", "Pass --origin-hf-dir too.")
         return megatron_output.reshard(checkpoint, layout)
     selection = options.with_megatron_choices(options.selection())
-    origin = origin_for(checkpoint, options.origin_hf_dir, options.trust_remote_code, options.vocab_size, selection)
-    model = export(checkpoint, origin, selection, options.changes(options.lora_choice()))
+    lora = options.lora_choice()
+    origin = origin_for(
+        checkpoint, options.origin_hf_dir, options.trust_remote_code, options.vocab_size, selection, lora
+    )
+    model = export(checkpoint, origin, selection, options.changes(lora))
     if options.to == "megatron":
         return megatron_output.plan(model, layout)
     if options.to == "dcp":

@@ -26,6 +26,9 @@ class Options(FromDeepSpeed, FromStateDict, Exporting):
 def plan(options: Options) -> Plan:
     _, checkpoint = runs.open_for_job(options.tagged(options.input_dir), options.iteration, [DEEPSPEED])
     selection = Selection(options.prefix, Patterns(options.drop), tokenizer=options.tokenizer)
-    origin = origin_for(checkpoint, options.origin_hf_dir, options.trust_remote_code, options.vocab_size, selection)
-    model = export(checkpoint, origin, selection, options.changes(options.lora_choice()))
+    lora = options.lora_choice()
+    origin = origin_for(
+        checkpoint, options.origin_hf_dir, options.trust_remote_code, options.vocab_size, selection, lora
+    )
+    model = export(checkpoint, origin, selection, options.changes(lora))
     return writer.plan(model, options.max_shard_size, options.allow_missing_weights)

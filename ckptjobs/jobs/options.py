@@ -14,7 +14,7 @@ from ckptjobs.core.patterns import Patterns
 from ckptjobs.models import families
 from ckptjobs.models.family import Family
 from ckptjobs.trainers.deepspeed import tags
-from ckptjobs.trainers.huggingface.adapters import LoraChoice
+from ckptjobs.trainers.huggingface.adapter_config import LoraChoice
 from ckptjobs.trainers.huggingface.export import Changes
 from ckptjobs.trainers.huggingface.extra_weights import Choice
 from ckptjobs.trainers.megatron import flags
@@ -84,6 +84,8 @@ class Exporting(Fitting):
     """Go on with the origin's config, although the run was trained with another. The receipt lists the differences."""
     allow_missing_weights: bool = False
     """Let --drop leave out weights that the config calls for. transformers then initialises them at random."""
+    allow_unchecked: bool = False
+    """Go on where transformers cannot build the model, and so cannot make a check that the job needs."""
     tokenizer: Folder | None = None
     """The folder of the tokenizer to write. The default is the one that the run saved, or else the origin's."""
     vocab_size: PositiveInt | None = None
@@ -105,6 +107,7 @@ class Exporting(Fitting):
             dtype=self.dtype,
             quantize=self.quantize_like_origin,
             allow_mismatch=self.allow_origin_mismatch,
+            allow_unchecked=self.allow_unchecked,
             beside=self.beside(),
         )
 

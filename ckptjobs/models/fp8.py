@@ -11,7 +11,7 @@ import numpy as np
 
 from ckptjobs.core import fused, kernels
 from ckptjobs.core.boxes import Shape
-from ckptjobs.core.dtypes import BFLOAT16, FLOAT8, FLOAT32, UINT8, Array, DType
+from ckptjobs.core.dtypes import BY_NAME, FLOAT8, FLOAT16, FLOAT32, UINT8, Array, DType
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Computed, Lazy
 from ckptjobs.core.reader import BLOCK, Reader
@@ -20,12 +20,36 @@ from ckptjobs.core.values import cast
 SCALE = "_scale_inv"
 """What a weight's name is followed by in the name of its scales."""
 
+_OTHER_SCALES = ("scale", "qscale_weight")
+"""What DeepSeek-V4 and Mistral call the scales that lie beside a module's `weight`."""
+
 _LARGEST = np.float32(448)
+_EXPONENTS = (UINT8, BY_NAME["float8_e8m0fnu"])
+
+
+def settings_of(config: Mapping[str, Any]) -> Any:
+    """The `quantization_config`, from where transformers looks for it."""
+    text = config.get("text_config")
+    return config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
+
+
+def scale_names(tensors: Mapping[str, Lazy]) -> dict[str, str]:
+    """Each weight that has block scales -> their name. Beside a weight of 16 bits, a `scale` is something else."""
+    found = {}
+    for name in tensors:
+        if name.endswith(SCALE) and name.removesuffix(SCALE) in tensors:
+            found[name.removesuffix(SCALE)] = name
+        elif name.endswith(_OTHER_SCALES):
+            module, _, last = name.rpartition(".")
+            weight = tensors.get(f"{module}.weight")
+            if last in _OTHER_SCALES and weight is not None and weight.dtype.size == 1:
+                found.setdefault(f"{module}.weight", name)
+    return found
 
 
 def block_of(config: Mapping[str, Any], where: str | Path) -> Shape | None:
     """The rows and columns of a block, or None if the model is not block FP8."""
-    settings = config.get("quantization_config")
+    settings = settings_of(config)
     if not isinstance(settings, dict) or settings.get("quant_method") != "fp8" or not settings.get("weight_block_size"):
         return None
     block = settings["weight_block_size"]
@@ -34,7 +58,7 @@ def block_of(config: Mapping[str, Any], where: str | Path) -> Shape | None:
     return tuple(block)
 
 
-def _grid(shape: Shape, block: Shape) -> Shape:
+def grid(shape: Shape, block: Shape) -> Shape:
     return (*shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=True)))
 
 
@@ -77,31 +101,44 @@ def _dequantized(weight: Lazy, scales: Lazy, block: Shape, dtype: DType) -> Lazy
 
 
 def dequantized(
-    tensors: Mapping[str, Lazy], config: Mapping[str, Any], where: str | Path, dtype: DType = BFLOAT16
+    tensors: Mapping[str, Lazy],
+    config: Mapping[str, Any],
+    where: str | Path,
+    dtype: DType,
+    like: Mapping[str, Lazy] | None = None,
 ) -> dict[str, Lazy]:
-    """Block-FP8 weights as `dtype`, without their scales. All else is unchanged."""
+    """Block-FP8 weights times their scales in float32, rounded once. The scales go, and all else is unchanged.
+
+    A weight gets the dtype that it has in `like`, and else `dtype`.
+    """
     result = dict(tensors)
-    block = block_of(config, where)
-    small = [name for name, t in tensors.items() if t.dtype.name.startswith("float8") and not name.endswith(SCALE)]
-    if bare := [name for name in small if block is None or name + SCALE not in tensors]:
+    block, scaled = block_of(config, where), scale_names(tensors)
+    small = [name for name, t in tensors.items() if t.dtype.name.startswith("float8") and t.dtype not in _EXPONENTS]
+    fix = "Use the model's bfloat16 weights."
+    if bare := [name for name in small if block is None or name not in scaled]:
         cause = f"these weights are quantised to FP8, but lack block scales or a block size in the config: {some(bare)}"
-        raise Refusal(where, cause, "Use the model's bfloat16 weights.")
+        raise Refusal(where, cause, fix)
+    if others := [f"{name} ({tensors[name].dtype})" for name in sorted(scaled.keys() - small)]:
+        raise Refusal(where, f"these weights have scales, but are not FP8: {some(others)}", fix)
     for name in small:
         assert block
-        weight, scales = tensors[name], result.pop(name + SCALE)
-        if weight.ndim < 2 or scales.shape != _grid(weight.shape, block):
+        weight, scales = tensors[name], result.pop(scaled[name])
+        if weight.ndim < 2 or scales.shape != grid(weight.shape, block):
             cause = f"{name} is {weight} in blocks of {list(block)}, which its scales, {scales}, do not fit"
             raise Refusal(where, cause, "Mend weight_block_size in config.json.")
-        result[name] = _dequantized(weight, scales, block, dtype)
+        twin = like.get(name) if like else None
+        wanted = twin.dtype if twin is not None and twin.dtype.floating and twin.dtype.size > 1 else dtype
+        product_dtype = FLOAT32 if wanted is FLOAT16 else wanted  # the cast refuses what float16 cannot hold
+        result[name] = cast(_dequantized(weight, scales, block, product_dtype), wanted, name)
     return result
 
 
 class _Quantized(Lazy):
     """The float8 values. Each row of blocks is read once, and leaves its multipliers for `scales`."""
 
-    def __init__(self, weight: Lazy, block: Shape, scale_dtype: DType, powers_of_two: bool) -> None:
+    def __init__(self, weight: Lazy, block: Shape, scale_dtype: DType, powers_of_two: bool, name: str) -> None:
         self.dtype, self.shape = FLOAT8, weight.shape
-        self._weight, self._block = weight, block
+        self._weight, self._block, self._name = weight, block, name
         self._scale_dtype, self._powers_of_two = scale_dtype, powers_of_two
         self._known: dict[Shape, Array] = {}
 
@@ -144,7 +181,8 @@ class _Quantized(Lazy):
         of_columns = np.concatenate([kernels.peaks(part, self._weight.dtype, 1) for part in parts])
         peak = kernels.widened(np.maximum.reduceat(of_columns, np.arange(0, columns, width), 1), self._weight.dtype)
         if not np.isfinite(peak).all():
-            raise Refusal("--quantize-like-origin", "a weight is NaN or infinite", "Use an earlier iteration.")
+            cause = "it holds NaN or infinite values, which --quantize-like-origin cannot quantise"
+            raise Refusal(self._name, cause, "Use an earlier iteration.")
         with np.errstate(over="ignore"):  # a reciprocal and a product, as torch divides a number by a tensor
             factor: Array = np.minimum(1 / np.where(peak > 0, peak, _LARGEST) * _LARGEST, np.float32(2**126))
         factor = np.where(peak > 0, factor, np.float32(1))
@@ -155,8 +193,8 @@ class _Quantized(Lazy):
         return 1 / (1 / factor).astype(self._scale_dtype.numeric).astype(np.float32)
 
 
-def quantized(weight: Lazy, block: Shape, scale_dtype: DType, powers_of_two: bool) -> tuple[Lazy, Lazy]:
+def quantized(weight: Lazy, block: Shape, scale_dtype: DType, powers_of_two: bool, name: str) -> tuple[Lazy, Lazy]:
     """The float8 values and their scales. A block's largest value maps to float8's, and zeros get scale 1."""
-    floats = weight if weight.dtype.floating else cast(weight, FLOAT32, "")  # peaks are found from a float's bits
-    values = _Quantized(floats, block, scale_dtype, powers_of_two)
-    return values, Computed(scale_dtype, _grid(weight.shape, block), values.scales)
+    floats = weight if weight.dtype.floating else cast(weight, FLOAT32, name)  # peaks are found from a float's bits
+    values = _Quantized(floats, block, scale_dtype, powers_of_two or scale_dtype in _EXPONENTS, name)
+    return values, Computed(scale_dtype, grid(weight.shape, block), values.scales)

@@ -1,28 +1,31 @@
 """peft's LoRA weights: told apart from the base model's, merged into them, or named as an adapter's file has them."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from pathlib import Path
 
 import numpy as np
 
-from ckptjobs.core import fused
+from ckptjobs.core import fused, kernels
 from ckptjobs.core.boxes import Shape
-from ckptjobs.core.dtypes import Array, DType
+from ckptjobs.core.dtypes import FLOAT32, Array, DType
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Computed, Lazy, join, stack
-from ckptjobs.core.reader import Reader
+from ckptjobs.core.reader import BLOCK, Reader
 from ckptjobs.core.values import cast
 
 _FACTOR = re.compile(
     r"(?P<module>.+)\.(?P<kind>lora_(?:embedding_)?)(?P<side>[AB])(?:\.(?P<adapter>(?!bias$)[^.]+))??(?:\.weight)?"
 )
-_RETRAINED = re.compile(r"(?P<module>.+)\.modules_to_save\.(?P<adapter>[^.]+)\.(?P<rest>.+)")
+_RETRAINED = re.compile(r"(?P<module>.+)\.modules_to_save(?:\.(?P<adapter>[^.]+))?\.(?P<rest>.+)")
+_MAGNITUDE = re.compile(r"(?P<module>.+)\.lora_magnitude_vector(?:\.(?P<adapter>[^.]+))??(?:\.weight)?")
 _TOKENS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_(?P<kind>delta|original)(?:\.[^.]+)?")
 _WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
+_SAMPLED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Factors:
     a: Lazy
     b: Lazy
     embedding: bool
+    magnitude: Lazy | None = None
+    """DoRA's: the length that each output's weights have in the end."""
 
 
 @dataclass
@@ -48,6 +53,23 @@ def found_in(names: Iterable[str]) -> list[str]:
     return [name for name in names if re.search(r"(^|\.)lora_", name)]
 
 
+def has_factors(names: Iterable[str]) -> bool:
+    return any(map(_FACTOR.fullmatch, found_in(names)))
+
+
+def adapter_names(names: Iterable[str]) -> set[str]:
+    """Empty for a file of peft's, whose names leave the adapter's out."""
+    factors = filter(None, map(_FACTOR.fullmatch, found_in(names)))
+    return {factor["adapter"] for factor in factors if factor["adapter"]}
+
+
+def lacks_base(names: Collection[str]) -> bool:
+    """Whether some factors were saved without the module that they adapt."""
+    own = found_in(names)
+    adapted = {_WRAPPER.sub("", factor["module"]) for factor in filter(None, map(_FACTOR.fullmatch, own))}
+    return not adapted <= {_WRAPPER.sub("", name).rpartition(".")[0] for name in set(names).difference(own)}
+
+
 def saved_module(name: str, modules_to_save: Sequence[str]) -> str | None:
     """The module around this tensor that `modules_to_save` names, if there is one."""
     words = name.split(".")
@@ -58,11 +80,15 @@ def saved_module(name: str, modules_to_save: Sequence[str]) -> str | None:
 def split(tensors: Mapping[str, Lazy], modules_to_save: Sequence[str], where: Path) -> Adapted:
     result = Adapted()
     sides: dict[tuple[str, str], dict[str, Lazy]] = {}
+    magnitudes: dict[str, Lazy] = {}
     adapters, unknown = set(), []
     for name, tensor in tensors.items():
         if factor := _FACTOR.fullmatch(name):
             adapters.add(factor["adapter"])
             sides.setdefault((factor["module"], factor["kind"]), {})[factor["side"]] = tensor
+        elif magnitude := _MAGNITUDE.fullmatch(name):
+            adapters.add(magnitude["adapter"])
+            magnitudes[magnitude["module"]] = tensor
         elif whole := _RETRAINED.fullmatch(name):
             adapters.add(whole["adapter"])
             result.retrained[f"{whole['module']}.{whole['rest']}"] = tensor
@@ -73,7 +99,7 @@ def split(tensors: Mapping[str, Lazy], modules_to_save: Sequence[str], where: Pa
         elif found_in([name]):
             unknown.append(name)
         elif not _WRAPPER.search(name) and (module := saved_module(name, modules_to_save)):
-            result.retrained[name] = tensor  # a save of the adapter alone has no `modules_to_save` in its names
+            result.retrained.setdefault(name, tensor)  # peft leaves `modules_to_save` out of the names that it saves
             result.retrained_modules.add(module)
         else:
             result.base[_WRAPPER.sub("", name)] = tensor
@@ -82,12 +108,12 @@ def split(tensors: Mapping[str, Lazy], modules_to_save: Sequence[str], where: Pa
         raise Refusal(where, f"it holds several LoRA adapters: {some(sorted(map(str, adapters)))}", fix)
     for (module, kind), pair in sorted(sides.items(), key=lambda item: -item[0][0].count(".base_layer")):
         if len(pair) == 2 and pair["A"].ndim == pair["B"].ndim == 2 and pair["A"].shape[0] == pair["B"].shape[1] > 0:
-            factors = Factors(pair["A"], pair["B"], "embedding" in kind)
+            factors = Factors(pair["A"], pair["B"], "embedding" in kind, magnitudes.pop(module, None))
             result.factors.setdefault(_WRAPPER.sub("", module), []).append(factors)
         else:
             unknown.append(module)
-    if unknown:
-        raise Refusal(where, f"this is not plain LoRA on matrices (DoRA, say): {some(unknown)}", fix)
+    if unknown or magnitudes:
+        raise Refusal(where, f"this is not LoRA or DoRA on matrices: {some([*unknown, *magnitudes])}", fix)
     return result
 
 
@@ -100,6 +126,9 @@ def is_transposed(shape: Shape, factors: Factors, if_square: bool) -> bool:
 
 def merged(weight: Lazy, factors: Factors, scale: float, transposed: bool, dtype: DType, where: str) -> Lazy:
     """weight + scale * B A, summed in float64 and rounded to `dtype`. `transposed` weights are [in, out]."""
+    if factors.magnitude is not None:
+        summed = merged(weight, replace(factors, magnitude=None), scale, transposed, FLOAT32, where)
+        return _with_lengths(summed, factors.magnitude, transposed, dtype, where)
     if weight.ndim == 3 and weight.nbytes and factors.a.shape[0] % weight.shape[0] == 0:
         experts = [_of_expert(factors, expert, weight.shape[0]) for expert in range(weight.shape[0])]
         return stack([merged(weight.select(n), own, scale, transposed, dtype, where) for n, own in enumerate(experts)])
@@ -118,6 +147,56 @@ def merged(weight: Lazy, factors: Factors, scale: float, transposed: bool, dtype
         fused.add_product(weight.crop(start, out.shape).read(reader), weight.dtype, out, dtype, rows, columns)
 
     return Computed(dtype, weight.shape, compute, widens=False)
+
+
+def _with_lengths(matrix: Lazy, lengths: Lazy, by_column: bool, dtype: DType, where: str) -> Lazy:
+    """DoRA's last step: each row, or each column, is scaled to its trained length. Columns cost a second read."""
+    if matrix.ndim != 2 or lengths.shape != (matrix.shape[1 if by_column else 0],):
+        raise Refusal(where, f"DoRA's magnitudes, {lengths}, do not fit {matrix}", "Use --lora adapter.")
+    height, width = matrix.shape
+    column_factors: list[Array] = []
+    lock = threading.Lock()
+
+    def bands(first: int, stop: int, reader: Reader) -> Iterator[tuple[int, Array]]:
+        step = max(1, BLOCK // FLOAT32.size // width)
+        for low in range(first, stop, step):
+            yield low, matrix.narrow(0, low, min(step, stop - low)).values(reader)
+
+    def ratios(wanted: Lazy, squares: Array, reader: Reader) -> Array:
+        with np.errstate(all="ignore"):
+            found: Array = (wanted.values(reader).astype(np.float64) / np.sqrt(squares)).astype(np.float32)
+        return found
+
+    def by_rows(start: Shape, out: Array, reader: Reader) -> None:
+        for low, rows in bands(start[0], start[0] + len(out), reader):
+            squares = np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
+            factors = ratios(lengths.narrow(0, low, len(rows)), squares, reader)
+            scaled = rows[:, start[1] : start[1] + out.shape[1]] * factors[:, None]
+            kernels.convert(scaled, FLOAT32, dtype, out[low - start[0] :][: len(rows)])
+
+    def by_columns(start: Shape, out: Array, reader: Reader) -> None:
+        with lock:
+            if not column_factors:
+                squares = np.zeros(width)
+                for _, rows in bands(0, height, reader):
+                    squares += np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
+                column_factors.append(ratios(lengths, squares, reader))
+        factors = column_factors[0][start[1] : start[1] + out.shape[1]]
+        kernels.convert(matrix.crop(start, out.shape).values(reader) * factors, FLOAT32, dtype, out)
+
+    return Computed(dtype, matrix.shape, by_columns if by_column else by_rows)
+
+
+def share_rounded_away(pairs: Iterable[tuple[Lazy, Lazy]], dtype: DType) -> float:
+    """The size of the rounding error beside that of the update, from the first rows of each base and exact sum."""
+    error = update = 0.0
+    with Reader() as reader, np.errstate(all="ignore"):
+        for base, exact in pairs:
+            shape = (*[1] * (base.ndim - 2), min(base.shape[-2], _SAMPLED_ROWS), base.shape[-1])
+            before, after = (one.crop((0,) * base.ndim, shape).values(reader) for one in (base, exact))
+            error += float(np.square(after.astype(dtype.numeric).astype(np.float64) - after).sum())
+            update += float(np.square(after - before.astype(np.float64)).sum())
+    return min((error / update) ** 0.5, 1) if update > 0 else 0
 
 
 def _of_expert(factors: Factors, expert: int, experts: int) -> Factors:
@@ -146,4 +225,6 @@ def adapter_tensors(adapted: Adapted) -> dict[str, Lazy]:
             wrapper = module + ".base_layer" * depth
             form = "{}.lora_embedding_{}" if factors.embedding else "{}.lora_{}.weight"
             tensors |= {form.format(wrapper, "A"): factors.a, form.format(wrapper, "B"): factors.b}
+            if factors.magnitude is not None:
+                tensors[f"{wrapper}.lora_magnitude_vector"] = factors.magnitude
     return {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
-from ckptjobs.core import engine, exits, options, receipt, storage
+from ckptjobs.core import dtypes, engine, exits, options, receipt, storage
 from ckptjobs.core.errors import Corrupt, Refusal, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.progress import progress
@@ -65,10 +65,12 @@ def _own_model(checkpoint: Checkpoint) -> hf.Model | None:
 def _under_origins_names(sides: Sequence[Checkpoint], origin: Origin, prefix: str | None) -> list[dict[str, Lazy]]:
     """Block FP8 is dequantised if only one side has it."""
     named = [dict(as_found(side, origin, prefix)) for side in sides]
-    scaled = [any(name.endswith(fp8.SCALE) for name in tensors) for tensors in named]
+    scaled = [bool(fp8.scale_names(tensors)) for tensors in named]
     for index, model in enumerate(map(_own_model, sides)):
         if model and scaled[index] and not all(scaled):
-            named[index] = fp8.dequantized(named[index], model.config, model.name)
+            named[index] = fp8.dequantized(
+                named[index], model.config, model.name, dtypes.FLOAT32, like=named[1 - index]
+            )
     return named
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections import Counter
+from collections.abc import Collection
 from math import prod
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,8 +11,10 @@ from typing import Annotated, Any
 from ckptjobs import jobs
 from ckptjobs.core import options, receipt
 from ckptjobs.core.errors import Refusal, in_units, natural
+from ckptjobs.core.sources import read_json
+from ckptjobs.models import lora
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.huggingface import run_settings
+from ckptjobs.trainers.huggingface import adapter_config, folder, run_settings
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
 from ckptjobs.trainers.trainer import Checkpoint, Trainer
 
@@ -31,16 +34,24 @@ class Options(options.Options):
     """Print JSON."""
 
 
-def _command(trainer: Trainer, checkpoint: Checkpoint, chosen: Options) -> str:
+def _convert_flags(trainer: Trainer, checkpoint: Checkpoint, names: Collection[str]) -> list[str]:
+    origin = [] if run_settings.saved_model(checkpoint.surroundings) else ["--origin-hf-dir", "ORIGIN"]
+    if not lora.has_factors(names):
+        return origin or (["--to", "dcp"] if trainer is HUGGING_FACE else [])
+    config = adapter_config.locate(checkpoint.surroundings, lora.adapter_names(names))
+    if config and read_json(config).get("base_model_name_or_path"):
+        origin = []
+    elif lora.lacks_base(names) and not folder.has_weights(checkpoint.save.names):
+        origin = ["--origin-hf-dir", "ORIGIN"]
+    return [*origin, "--lora", "merge"]
+
+
+def _command(trainer: Trainer, checkpoint: Checkpoint, names: Collection[str], chosen: Options) -> str:
     words = ["ckptjobs", trainer.job, "--input-dir", str(chosen.path), "--output-dir", "OUT"]
     if trainer.job != "convert":
         words += ["--target-tp", "N"] if jobs.options_of(trainer.job).takes_target_tp({}) else []
-    elif not run_settings.saved_model(checkpoint.surroundings):
-        words += ["--origin-hf-dir", "ORIGIN"]
-    elif trainer is HUGGING_FACE:
-        words += ["--to", "dcp"]
-    if checkpoint.format == "peft":
-        words += ["--lora", "merge", "--fill-from-origin", "*"]
+    else:
+        words += _convert_flags(trainer, checkpoint, names)
     if chosen.iteration is not None:
         words += ["--iteration", str(chosen.iteration)]
     return shlex.join(words)
@@ -89,7 +100,7 @@ def facts_of(chosen: Options) -> dict[str, Any]:
         "optimizer_bytes": described.optimizer_bytes,
         "optimizer": _optimizer(found) if described.optimizer_bytes else None,
         "written_by": made and made.job,
-        "command": _command(trainer, found, chosen),
+        "command": _command(trainer, found, model, chosen),
     }
     if chosen.tensors:
         names = sorted(model, key=natural)

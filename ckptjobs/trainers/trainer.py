@@ -46,6 +46,8 @@ class Selection:
     drop: Patterns = field(default_factory=Patterns)
     megatron_flags: Mapping[str, Any] = field(default_factory=dict)
     dequantize: bool = False
+    dtype: str | None = None
+    """What `--dtype` asks for, so that dequantised weights are rounded only once."""
     family: Family | None = None
     """A user's own, in place of the one that the model's type names."""
     glu_rows: Literal["halves", "interleaved"] | None = None

@@ -34,6 +34,10 @@ ADAPTERS = {
     "transposed experts": {"target_modules": [], "target_parameters": EXPERTS},
     "tokens": {"target_modules": ["q_proj"], "trainable_token_indices": [9, 4, 15]},
     "tied tokens": {"target_modules": ["q_proj"], "trainable_token_indices": {"embed_tokens": [9, 4, 15]}},
+    "dora": {"target_modules": ["q_proj", "down_proj", "embed_tokens"], "use_dora": True},
+    "dora gpt2": {"target_modules": ["c_proj", "c_fc"], "fan_in_fan_out": True, "use_dora": True},
+    "tied, two copies": {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+    "tied, two factors": {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
     "tied copy": {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
 }
 OTHERS = {"pissa": {"target_modules": ["q_proj"], "init_lora_weights": "pissa"}}
@@ -44,6 +48,8 @@ BASES = {
     "transposed experts": ("gpt_oss", {"num_experts_per_tok": 2, "num_local_experts": 5, "intermediate_size": 24}),
     "tied tokens": ("llama", {"tie_word_embeddings": True}),
     "tied copy": ("llama", {"tie_word_embeddings": True}),
+    "tied, two copies": ("llama", {"tie_word_embeddings": True}),
+    "tied, two factors": ("llama", {"tie_word_embeddings": True}),
 }
 
 
@@ -60,7 +66,7 @@ def adapted(root, base, std=0.2, check=True, **config):
 
 def trained(root, kind):
     model_type, sizes = BASES.get(kind, ("llama", {}))
-    base = randomized(ARCHITECTURES["gpt2"]()) if kind == "gpt2" else tiny_model(model_type, 0, torch.float32, **sizes)
+    base = randomized(ARCHITECTURES["gpt2"]()) if "gpt2" in kind else tiny_model(model_type, 0, torch.float32, **sizes)
     return adapted(root, base, **(ADAPTERS | OTHERS)[kind])
 
 
@@ -86,7 +92,7 @@ def test_lora_gives_the_logits_of_peft(tmp_path, kind, mode, saved):
     state = peft.get_peft_model_state_dict(model) if saved == "by peft" else model.state_dict()
     if saved == "trained":
         state = {name: parameter.detach() for name, parameter in model.named_parameters() if parameter.requires_grad}
-    flags = {"lora_alpha": 7, "fill_from_origin": None if saved == "whole" or mode == "adapter" else "*"}
+    flags = {"lora_alpha": 7}
     if kind not in ("plain", "gpt2"):
         model.peft_config["default"].save_pretrained(tmp_path / "settings")
         flags["lora_config"] = tmp_path / "settings" / "adapter_config.json"
@@ -145,6 +151,7 @@ def with_config(root, folder, **changes):
         ({"lora_alpha": 0}, "alpha"),
         ({"alpha_pattern": {"q_proj": 0}}, "alpha"),
         ({"rank_pattern": {"q_proj": 4}}, "rank"),
+        ({"use_dora": True}, "lora_magnitude_vector"),
         ({"modules_to_save": ["lm_head"]}, "lm_head.weight"),
         ({"trainable_token_indices": [1]}, "trainable_token_indices"),
     ],

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, some
@@ -17,7 +17,8 @@ _VERL_META = "lora_train_meta.json"
 
 HONOURED = {
     *("peft_type", "r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights", "bias"),
-    *("modules_to_save", "trainable_token_indices", "target_parameters", "ensure_weight_tying"),
+    *("modules_to_save", "trainable_token_indices", "target_parameters", "ensure_weight_tying", "use_dora"),
+    *("task_type", "auto_mapping", "base_model_name_or_path", "revision"),
 }
 INERT = {
     # The weights and the origin's modules show these.
@@ -25,11 +26,9 @@ INERT = {
     # These matter only during training, or only beside another field.
     *("lora_dropout", "inference_mode", "runtime_config", "megatron_core", "qalora_group_size"),
     *("eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config"),
-    # These describe.
-    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
+    "peft_version",
 }
 REFUSED = {
-    "use_dora": "DoRA rescales each row",
     "use_qalora": "QA-LoRA pools its inputs",
     "use_bdlora": "BD-LoRA's factors are block-diagonal",
     "lora_bias": "the adapter has biases of its own",
@@ -45,7 +44,15 @@ UNMERGEABLE = {
 }
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _BASE_CHANGING_STARTS = re.compile(r"pissa(_niter_[0-9]+)?|olora|corda|astra|loftq|lora_ga", re.IGNORECASE)
+_BY_PEFT = "Merge or save the adapter with peft."
 _AS_WRITTEN = f"Use the {ADAPTER_CONFIG} that peft wrote during training."
+
+
+@dataclass(frozen=True)
+class LoraChoice:
+    mode: Literal["adapter", "merge"] | None = None
+    alpha: float | None = None
+    config: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -104,18 +111,28 @@ class Settings:
                 raise Refusal(self.where, f"it sets {field}: {why}, so this is not plain LoRA", fix)
 
 
-def _checked(config: Mapping[str, Any], path: Path) -> Settings:
-    settings, by_peft = Settings(config, path), "Merge or save the adapter with peft."
+def _require_lora(config: Mapping[str, Any], path: Path) -> None:
     if config.get("peft_type", "LORA") != "LORA":
-        raise Refusal(path, f"its peft_type is {config['peft_type']!s:.50}, not LORA", by_peft)
+        raise Refusal(path, f"its peft_type is {config['peft_type']!s:.50}, not LORA", _BY_PEFT)
+
+
+def require_lora_in(folder: Path) -> None:
+    """peft's other methods save files of the same names."""
+    if storage.exists(folder / ADAPTER_CONFIG):
+        _require_lora(read_json(folder / ADAPTER_CONFIG), folder / ADAPTER_CONFIG)
+
+
+def _checked(config: Mapping[str, Any], path: Path) -> Settings:
+    settings = Settings(config, path)
+    _require_lora(config, path)
     known = {*HONOURED, *INERT, *REFUSED, *UNMERGEABLE}
     if unknown := [field for field, value in config.items() if field not in known and value is not None]:
         cause = f"we do not know what these fields do to the model: {some(unknown)}"
-        raise Refusal(path, cause, f"{by_peft} If they change nothing, pass a copy without them as --lora-config.")
-    settings.require_none_of(REFUSED, by_peft)
+        raise Refusal(path, cause, f"{_BY_PEFT} If they change nothing, pass a copy without them as --lora-config.")
+    settings.require_none_of(REFUSED, _BY_PEFT)
     if config.get("init_lora_weights") not in _PLAIN_STARTS and not settings.base_changer:
         cause = f"we do not know whether init_lora_weights {config['init_lora_weights']!s:.50} changes the base"
-        raise Refusal(path, cause, by_peft)
+        raise Refusal(path, cause, _BY_PEFT)
     try:
         for key in ("alpha_pattern", "rank_pattern"):
             for pattern in (config.get(key) or {}).keys():  # noqa: SIM118 (it must be a dict)
@@ -129,10 +146,16 @@ def _first(paths: Sequence[Path]) -> Path | None:
     return next(filter(storage.exists, paths), None)
 
 
-def read(surroundings: Sequence[Path], given: Path | None, alpha: float | None) -> Settings:
-    """From the file that was `given` or lies beside the weights, verl's note, and `alpha`. All must agree."""
-    beside = [folder / inner / ADAPTER_CONFIG for folder in surroundings for inner in ("", "lora_adapter")]
-    path = given or _first(beside)
+def locate(surroundings: Sequence[Path], adapters: Iterable[str]) -> Path | None:
+    """peft saves an adapter that has a name in a subfolder of that name, and verl in `lora_adapter`."""
+    subfolders = [*sorted(name for name in adapters if "/" not in name), "", "lora_adapter"]
+    return _first([folder / inner / ADAPTER_CONFIG for folder in surroundings for inner in subfolders])
+
+
+def read(surroundings: Sequence[Path], choice: LoraChoice, adapters: Iterable[str]) -> Settings:
+    """From the file that was named or lies beside the weights, verl's note, and `--lora-alpha`. All must agree."""
+    given, alpha = choice.config, choice.alpha
+    path = given or locate(surroundings, adapters)
     meta_path = _first([folder / _VERL_META for folder in surroundings])
     config, meta = (read_json(file) if file else {} for file in (path, meta_path))
     stated = {str(path): config.get("lora_alpha"), str(meta_path): meta.get("lora_alpha"), "--lora-alpha": alpha}

@@ -3,23 +3,28 @@
 Importing this takes seconds, so callers put that off.
 """
 
+import json
 import re
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
-from ckptjobs.core import dtypes, lazy
+from ckptjobs.core import dtypes, lazy, storage
 from ckptjobs.core.boxes import Shape
 from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.sources import read_json
 from ckptjobs.trainers.huggingface import folder as hf
 
 IS_VERSION_4 = transformers.__version__.startswith("4.")
@@ -73,12 +78,38 @@ def model_class(origin: hf.Model, trust_remote_code: bool) -> Any:
     return (causal if kind in causal else transformers.MODEL_MAPPING)[kind]
 
 
+def class_for_task(origin: hf.Model, suffix: str) -> str:
+    """The name of the origin's class with another head, such as `ForSequenceClassification`."""
+    own_code = (origin.config.get("auto_map") or {}).get(f"AutoModel{suffix}")
+    if own_code:
+        return str(own_code).rpartition(".")[2]
+    table = f"MODEL{re.sub('(?=[A-Z])', '_', suffix).upper()}_MAPPING_NAMES"
+    name = getattr(modeling_auto, table).get(str(origin.config.get("model_type")))
+    if name is None:
+        cause = f"the adapter is for a model {suffix}, and transformers has none of this type"
+        raise Refusal(origin.name, cause, "Pass --origin-hf-dir: the model with the head that the run used.")
+    return str(name)
+
+
+def load_config(model: hf.Model, trust_remote_code: bool) -> Any:
+    """transformers reads a config only from a file, and one that we worked out or edited has none."""
+    path = model.folder / hf.CONFIG
+    if storage.is_file(path) and read_json(path) == model.config:
+        return transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=trust_remote_code)
+    own_code = (model.config.get("auto_map") or {}).get("AutoConfig") if trust_remote_code else None
+    kind: Any = get_class_from_dynamic_module(own_code, model.folder) if own_code else transformers.AutoConfig
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, hf.CONFIG).write_text(json.dumps(model.config))
+        return kind.from_pretrained(folder, trust_remote_code=False)
+
+
 def meta_model(origin: hf.Model, trust_remote_code: bool, vocab_size: int | None = None) -> Any:
     """The origin's model without weights, and unquantised."""
     with refusing(origin.name, "transformers cannot build this model", f"Mend its {hf.CONFIG}."):
         kind = model_class(origin, trust_remote_code)
-        config = transformers.AutoConfig.from_pretrained(origin.folder, trust_remote_code=trust_remote_code)
-        vars(config).pop("quantization_config", None)
+        config = load_config(origin, trust_remote_code)
+        for section in (config, config.get_text_config()):
+            vars(section).pop("quantization_config", None)
         if vocab_size:
             config.get_text_config().vocab_size = vocab_size
         with torch.device("meta"):

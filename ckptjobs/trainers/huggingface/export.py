@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import dtypes
-from ckptjobs.core.dtypes import BFLOAT16, FLOAT32
+from ckptjobs.core.dtypes import FLOAT32
 from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.patterns import Patterns
 from ckptjobs.core.receipt import Source
+from ckptjobs.models import lora
 from ckptjobs.models.families import model_types
 from ckptjobs.trainers.huggingface import adapters, config, extra_weights, fitting, precision, run_settings, vocabulary
-from ckptjobs.trainers.huggingface.adapters import LoraChoice
+from ckptjobs.trainers.huggingface.adapter_base import AdapterBase
+from ckptjobs.trainers.huggingface.adapter_config import LoraChoice
 from ckptjobs.trainers.huggingface.folder import Model
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import RIGHT_ORIGIN, Origin, open_model
@@ -31,6 +32,7 @@ class Changes:
     dtype: str | None = None
     quantize: bool = False
     allow_mismatch: bool = False
+    allow_unchecked: bool = False
     beside: extra_weights.Choice = field(default_factory=extra_weights.Choice)
 
 
@@ -57,22 +59,37 @@ def origin_for(
     trust_remote_code: bool = False,
     vocab_size: int | None = None,
     selection: Selection | None = None,
+    lora: LoraChoice | None = None,
 ) -> Origin:
     """The origin that the user named, or else the model that the trainer described beside its weights."""
     selection = selection or Selection()
     run = checkpoint.run_files(selection)
-    model = open_model(name) if name else None
+    base = _adapter_base(checkpoint, run, lora)
+    model = open_model(name, base.revision_of(name) if base else None) if name else None
     if model is not None:
         _require_no_rival(model, selection)
     elif not selection.model_type:
-        model = run.model
+        model = base.instead_of(run.model) if base else run.model
     model = model or checkpoint.derived_model(selection, vocab_size)
     if model is None:
         cause = "it has no config.json of a Hugging Face model, and no origin was named"
         raise Refusal(checkpoint.save.folder, cause, "Pass --origin-hf-dir: the model that training began from.")
-    origin = Origin(model, trust_remote_code, vocab_size or _trained_vocab_size(checkpoint, run, model))
+    rows = vocab_size or _trained_vocab_size(checkpoint, run, model) or (base.vocab_size(model) if base else None)
+    origin = Origin(model, trust_remote_code, rows)
     origin.trims_vocabulary = vocab_size is not None
-    return origin
+    return base.with_task_head(origin) if base else origin
+
+
+def _adapter_base(checkpoint: Checkpoint, run: RunFiles, choice: LoraChoice | None) -> AdapterBase | None:
+    """`choice` is None for a job that has no --lora."""
+    if checkpoint.format != "peft" and not (choice and choice.mode):
+        return None
+    tensors = checkpoint.state.weights
+    if choice:
+        adapters.require_choice(lora.found_in(tensors), choice, checkpoint.save.folder)
+    if not lora.has_factors(tensors):
+        return None
+    return AdapterBase(tensors, checkpoint.surroundings, run, choice or LoraChoice())
 
 
 def _trained_vocab_size(checkpoint: Checkpoint, run: RunFiles, origin: Model) -> int | None:
@@ -95,22 +112,33 @@ def _require_no_rival(origin: Model, selection: Selection) -> None:
 def export(checkpoint: Checkpoint, origin: Origin, selection: Selection, changes: Changes) -> Export:
     where = checkpoint.save.folder
     run, carried = checkpoint.run_files(selection), _carried(checkpoint, origin, changes)
+    is_cast = changes.dtype not in (None, "origin") and not changes.quantize
+    selection = replace(selection, dequantize=selection.dequantize or is_cast, dtype=changes.dtype)
     found = _without_dropped(checkpoint.find_model(origin, selection), selection.drop, where)
     if origin.trims_vocabulary and origin.vocab_size:
         found = replace(found, state=vocabulary.trimmed(found.state, origin.vocab_size))
     details: dict[str, object] = {} if found.prefix is None else {"prefix": found.prefix}
     details |= found.details
+    if origin.model.commit:
+        details["origin_commit"] = origin.model.commit
     adapter = adapters.find(found, origin, changes.lora, checkpoint.surroundings)
+    target = origin
     if adapter and changes.lora.mode == "adapter":
         weights, settings = adapter.alone()
         model = _Model(State(precision.with_dtype(weights, origin, changes.dtype)), settings, found.dropped, ())
     else:
-        state, filled = found.state, list[str]()
+        state, filled, fill = found.state, list[str](), changes.fill
         if adapter:
-            weights, filled = adapter.merged(changes.fill, in_float32=changes.dtype is not None)
-            state = State(weights)
-        model = _whole_model(replace(found, state=found.to_disk(state, origin)), origin, selection.drop, changes, where)
+            merged = adapter.merged(fill, changes.dtype)
+            state, filled, fill, target = State(merged.weights), merged.filled, merged.fill, merged.origin
+            details |= merged.details
+        found = replace(found, state=found.to_disk(state, target))
+        model = _whole_model(found, target, selection, replace(changes, fill=fill), where)
         model = replace(model, filled=[*filled, *model.filled])
+    if changes.fill.unused(model.filled) and not origin.headers:
+        origin.model.require_tensors("only they can show what --fill-from-origin is to take")
+    if not changes.allow_unchecked:
+        target.require_checked()
 
     differences = [*found.differences, *run_settings.differences(run.model, origin)]
     run_settings.require_none(differences, origin, where, allowed=changes.allow_mismatch)
@@ -120,7 +148,7 @@ def export(checkpoint: Checkpoint, origin: Origin, selection: Selection, changes
     details |= {key: names for key, names in (lists | {"differs_from_origin": differences}).items() if names}
     is_adapter = changes.lora.mode == "adapter"
     source = checkpoint.save.source
-    return Export(model.state, model.config, origin, source, model.dropped, details, run, carried, is_adapter)
+    return Export(model.state, model.config, target, source, model.dropped, details, run, carried, is_adapter)
 
 
 def _carried(checkpoint: Checkpoint, origin: Origin, changes: Changes) -> dict[str, Path]:
@@ -152,8 +180,13 @@ def _without_dropped(found: Found, drop: Patterns, where: Path) -> Found:
     return replace(found, state=state, beside=(), dropped=[*found.dropped, *found.beside, *dropped])
 
 
-def _whole_model(found: Found, origin: Origin, drop: Patterns, changes: Changes, where: Path) -> _Model:
+def _whole_model(found: Found, origin: Origin, selection: Selection, changes: Changes, where: Path) -> _Model:
+    drop = selection.drop
     found = _without_dropped(found, drop, where)  # again, as patterns may be over names in memory or on disk
+    if selection.dequantize and not origin.packed.isdisjoint(found.state.weights):
+        plain = precision.dequantized(found.state.weights, origin.model, changes.dtype)
+        precision.require_no_leftovers(plain, origin, where)
+        found = replace(found, state=State(plain))
     fit = fitting.fit(found.state.weights, origin, where, drop=drop, fill=changes.fill, unbuilt=found.unbuilt)
     state = found.state.rearranged(fit.apply)
     came_quantized = not origin.packed.isdisjoint(state.weights)
@@ -163,7 +196,8 @@ def _whole_model(found: Found, origin: Origin, drop: Patterns, changes: Changes,
         precision.require_scales(weights, origin, where)
     if fit.to_fill:
         precision.require_own_scales(fit.to_fill, weights, origin, where)
-        filled = precision.from_origin(fit.to_fill, origin, None if stays_quantized else _fill_dtype(weights, changes))
+        dtype = None if stays_quantized else precision.plain_dtype(weights, changes.dtype)
+        filled = precision.from_origin(fit.to_fill, origin, dtype)
         fitting.require_places({name: filled[name] for name in fit.to_fill}, fit.to_fill, origin, Path(origin.name))
         weights = {**weights, **filled}
     if not changes.dtype:
@@ -182,11 +216,6 @@ def _whole_model(found: Found, origin: Origin, drop: Patterns, changes: Changes,
     if not stays_quantized:
         config.remove_quantization(settings)
     return _Model(replace(state, weights=weights), settings, dropped, list(fit.to_fill))
-
-
-def _fill_dtype(weights: Tensors, changes: Changes) -> dtypes.DType:
-    """What an FP8 origin's weights become: the dtype that was asked for, or else that of the others."""
-    return dtypes.BY_NAME.get(changes.dtype or "") or next(iter(config.held_dtypes(weights)), BFLOAT16)
 
 
 def _mention_float32(weights: Tensors, origin: Origin) -> None:

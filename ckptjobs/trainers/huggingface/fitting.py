@@ -74,10 +74,8 @@ def _expected(tensors: Tensors, origin: Origin, excused: Patterns) -> Expected:
         return origin.by_transformers()
     if not (stored.shapes and stored.admits(tensors) and all(map(excused.match, _lacking(tensors, stored)))):
         return origin.by_transformers()
-    if origin.may_hide_a_tie and origin.architecture is None:
-        origin.warn_unchecked("whether it ties any weights")
-    elif origin.may_hide_a_tie:
-        ties = origin.tied_by_transformers().items()
+    if origin.may_hide_a_tie:
+        ties = (origin.tied_by_transformers() if origin.architecture else origin.ties_by_values()).items()
         tied = {copy: kept for copy, kept in ties if copy in stored.shapes and kept in stored.shapes}
         return replace(stored, tied=stored.tied | tied)
     return stored

@@ -14,6 +14,7 @@ from ckptjobs.core.sources import RESTORE, named_by, read_json
 from ckptjobs.core.stored import whole_file
 from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import safetensors_file, torch_file
+from ckptjobs.models import fp8
 from ckptjobs.trainers.huggingface import side_files
 from ckptjobs.trainers.huggingface.config import require_within_limits
 from ckptjobs.trainers.huggingface.file_names import ADAPTER_CONFIG as ADAPTER_CONFIG
@@ -39,6 +40,9 @@ FILES = (
 
 class Model:
     """A model's folder. Nothing is read until it is asked for."""
+
+    commit: str | None = None
+    """Of a model on the Hub."""
 
     def __init__(self, folder: Path, name: str | None = None, *, is_saved_by_trainer: bool = False) -> None:
         self.folder = folder
@@ -74,7 +78,7 @@ class Model:
     @cached_property
     def quantized(self) -> bool:
         """vLLM also takes an older key for saying so, and an older ModelOpt's file."""
-        stated = self.config.get("quantization_config") or self.config.get("compression_config")
+        stated = fp8.settings_of(self.config) or self.config.get("compression_config")
         return bool(stated) or storage.is_file(self.folder / QUANTIZER_FILES[0])
 
     def require_tensors(self, why: str) -> dict[str, Lazy]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptjobs.core.errors import Refusal
 from ckptjobs.trainers.huggingface import prefixes
 from ckptjobs.trainers.huggingface.origin import Origin
-from ckptjobs.trainers.state import State
+from ckptjobs.trainers.state import State, Tensors
 
 TEXT_PART = "language_model."
 
@@ -23,6 +23,8 @@ class Found:
     prefix: str | None = None
     beside: Sequence[str] = ()
     """Weights outside the prefix, under the checkpoint's names."""
+    base: Tensors = field(default_factory=dict)
+    """The frozen model that lies beside an adapter, under its names on disk."""
     text_only: bool = False
     """The run trained the text part of a multimodal origin as a model of its own."""
     unbuilt: Collection[str] = ()

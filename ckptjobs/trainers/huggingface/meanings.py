@@ -11,7 +11,7 @@ import transformers
 
 from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.trainers.huggingface.architecture import refusing
+from ckptjobs.trainers.huggingface.architecture import load_config, refusing
 from ckptjobs.trainers.huggingface.config import sections
 from ckptjobs.trainers.huggingface.folder import Model
 
@@ -24,10 +24,7 @@ def with_defaults(models: Sequence[Model], trust_remote_code: bool) -> list[dict
     """Each config with all that its class assumes. If transformers does not know the class, as they are written."""
     try:
         with refusing(models[0].name, "transformers cannot read them", ""):
-            loaded = [
-                transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=trust_remote_code)
-                for model in models
-            ]
+            loaded = [load_config(model, trust_remote_code) for model in models]
             return [json.loads(config.to_json_string(use_diff=False)) for config in loaded]
     except Refusal:
         return [model.config for model in models]

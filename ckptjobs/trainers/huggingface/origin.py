@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from ckptjobs.core import storage
 from ckptjobs.core.boxes import Shape, replaced
-from ckptjobs.core.errors import Refusal, log
+from ckptjobs.core.errors import Refusal
 from ckptjobs.core.lazy import Lazy
+from ckptjobs.core.values import same_bits
 from ckptjobs.models import fp8
 from ckptjobs.models.model import shapes_on_disk
 from ckptjobs.trainers.huggingface.config import sections
-from ckptjobs.trainers.huggingface.folder import CONFIG, Model
+from ckptjobs.trainers.huggingface.folder import CONFIG, Model, unfetched, weight_files
 from ckptjobs.trainers.huggingface.plain import HEAD, PLAIN_CLASSES, PlainArchitecture
 
 if TYPE_CHECKING:
@@ -27,22 +28,23 @@ UNTIED_BY_DEFAULT = ("deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss", "mixtr
 """Common model types whose weights are not tied unless the config says so, which spares us starting transformers."""
 
 _TABLE = re.compile(r"(^|\.)(\w*inv_freq|position_ids|freqs_cis|masked_bias|causal_mask|(cos|sin)_cached)$")
+_EMBEDDING = re.compile(r"(emb\w*|wte|shared)\.weight$")
 _PACKED = re.compile(
     rf"({fp8.SCALE}|[._](qweight|qzeros|g_idx|scales|blocks)|\.(weight|input|activation|[kv])_(scale|packed|shape|zero_point)\w*"
-    r"|\.(SCB|weight_format)|\.weight\.\w+(\.\w+)?)$"
+    r"|\.(SCB|weight_format|qscale_\w+)|\.weight\.\w+(\.\w+)?)$"
 )
 
 
-def open_model(name: str | Path) -> Model:
-    """A folder, or else a Hub id."""
+def open_model(name: str | Path, revision: str | None = None) -> Model:
+    """A folder, or else a Hub id. `revision` is for an id that names none."""
     if storage.is_dir(Path(name)):
         return Model(Path(name))
     if storage.exists(Path(name)):
         raise Refusal(name, "this is a file", f"Name the folder that holds the model's {CONFIG}.")
-    if isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./+-]*)?", name):
         from ckptjobs.trainers.huggingface.hub import HubModel
 
-        return HubModel(name)
+        return HubModel(f"{name}@{revision}" if revision and "@" not in name else name)
     raise Refusal(name, "there is no such folder", f"Name the folder that holds the model's {CONFIG}.")
 
 
@@ -80,6 +82,13 @@ class Origin:
         """The user gave `vocab_size`, so rows past it may go."""
         self.undecided: Refusal | None = None
         """Why transformers could not be asked, where the origin's headers had to do."""
+        self.unchecked: set[str] = set()
+        """The questions that the job had for transformers, and that stay open for that reason."""
+
+    def with_model(self, model: Model) -> "Origin":
+        origin = Origin(model, self.trust_remote_code, self.vocab_size)
+        origin.trims_vocabulary = self.trims_vocabulary
+        return origin
 
     @property
     def config(self) -> dict[str, Any]:
@@ -96,7 +105,14 @@ class Origin:
     @cached_property
     def packed(self) -> set[str]:
         """The origin's tensors that exist only because it is quantised."""
-        return {name for name in self.headers if self.model.quantized and _PACKED.search(name)}
+        if not self.model.quantized:
+            return set()
+        return {*filter(_PACKED.search, self.headers), *self.block_scales.values()}
+
+    @cached_property
+    def block_scales(self) -> dict[str, str]:
+        """Each weight that has block scales -> their name."""
+        return fp8.scale_names(self.headers)
 
     @cached_property
     def packed_modules(self) -> set[str]:
@@ -157,10 +173,25 @@ class Origin:
             raise self.undecided
         return self.architecture
 
-    def warn_unchecked(self, what: str) -> None:
-        """Where `architecture` is None."""
-        assert self.undecided
-        log.warning("%s: %s is not checked, as %s. %s", self.name, what, self.undecided.cause, self.undecided.fix)
+    def ties_by_values(self) -> dict[str, str]:
+        """Where `architecture` is None. An origin that holds both sides of a tie has the same bits in both."""
+        if not weight_files(self.folder) or unfetched(self.folder):
+            self.unchecked.add("whether it ties any weights")
+            return {}
+        stored = self.model.tensors
+        embeddings = [name for name in stored if stored[name].ndim == 2 and _EMBEDDING.search(name)]
+        tied: dict[str, str] = {}
+        for kept in embeddings:
+            if kept not in tied:
+                alike = (name for name in stored if stored[name].shape == stored[kept].shape and name != kept)
+                tied |= {name: kept for name in alike if same_bits(stored[name], stored[kept])}
+        return tied
+
+    def require_checked(self) -> None:
+        if self.unchecked:
+            assert self.undecided
+            cause = f"nothing shows {' or '.join(sorted(self.unchecked))}, as {self.undecided.cause}"
+            raise Refusal(self.name, cause, f"{self.undecided.fix} Or pass --allow-unchecked to go on without knowing.")
 
     @property
     def doubt(self) -> str:

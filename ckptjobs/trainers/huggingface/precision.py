@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ckptjobs.core import dtypes
-from ckptjobs.core.dtypes import FLOAT32, DType
+from ckptjobs.core.dtypes import BFLOAT16, FLOAT8, FLOAT32, DType
 from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.values import cast
@@ -14,6 +14,7 @@ from ckptjobs.trainers.huggingface.origin import Origin, module_of
 from ckptjobs.trainers.state import Tensors
 
 _ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
+_ACTIVATION_SCALES = (".activation_scale", ".input_scale", ".qscale_act", ".k_scale", ".v_scale")
 _UNQUANTISED = "Use the model's unquantised weights."
 
 
@@ -25,6 +26,17 @@ def main_dtype(origin: Origin) -> DType | None:
     return stated_dtype(origin.config) or next(iter(held_dtypes(origin.headers)), None)
 
 
+def named_dtype(choice: str, origin: Origin) -> DType | None:
+    return main_dtype(origin) if choice == "origin" else dtypes.BY_NAME[choice]
+
+
+def plain_dtype(tensors: Tensors, choice: str | None) -> DType:
+    """What quantised weights become among these: the dtype that was asked for, or else that of the others."""
+    if choice == "origin":  # each is then cast to its own
+        return FLOAT32
+    return dtypes.BY_NAME[choice] if choice else next(iter(held_dtypes(tensors)), BFLOAT16)
+
+
 def _kept_in_float32(origin: Origin, dtype: DType) -> set[str]:
     """What a 16-bit origin holds in float32, such as a router's bias. Of any other origin, transformers knows that."""
     if any(held.size < 4 for held in held_dtypes(origin.headers)[:1]):
@@ -32,7 +44,7 @@ def _kept_in_float32(origin: Origin, dtype: DType) -> set[str]:
     if origin.is_plain:
         return set()
     if origin.architecture is None:
-        origin.warn_unchecked("whether any weights must stay float32")
+        origin.unchecked.add("whether any weights must stay float32")
         return set()
     return origin.architecture.kept_in_float32(dtype)
 
@@ -51,7 +63,7 @@ def with_dtype(tensors: Tensors, origin: Origin, choice: str | None) -> Tensors:
     """`choice` is a dtype's name, or `origin` for each tensor's dtype there. Integers and scales are never cast."""
     if choice is None:
         return tensors
-    wanted = main_dtype(origin) if choice == "origin" else dtypes.BY_NAME[choice]
+    wanted = named_dtype(choice, origin)
     narrows = wanted is not None and wanted.size < 4 and any(tensor.dtype is FLOAT32 for tensor in tensors.values())
     kept = _kept_in_float32(origin, wanted) if wanted and narrows else set()
     result = dict(tensors)
@@ -63,42 +75,64 @@ def with_dtype(tensors: Tensors, origin: Origin, choice: str | None) -> Tensors:
     return result
 
 
-def dequantized(tensors: Tensors, model: Model, dtype: DType = dtypes.BFLOAT16) -> Tensors:
-    """Tensors of this model, without its quantisation."""
-    settings = model.config.get("quantization_config")
+def dequantized(tensors: Tensors, model: Model, choice: str | None) -> Tensors:
+    """Tensors of this model, without its quantisation. `choice` is as for `with_dtype`."""
+    settings = fp8.settings_of(model.config)
+    if not settings:
+        return tensors
     if isinstance(settings, dict) and settings.get("quant_method") == "mxfp4":
-        return mxfp4.dequantized(tensors, model.name, dtype)
-    if settings and fp8.block_of(model.config, model.name) is None:
+        return mxfp4.dequantized(tensors, model.name, BFLOAT16)  # which holds each value exactly
+    if fp8.block_of(model.config, model.name) is None:
         method = settings.get("quant_method") if isinstance(settings, dict) else settings
         raise Refusal(
             model.name, f"it is quantised by {method!s:.50}, and only block FP8 and MXFP4 can be undone", _UNQUANTISED
         )
-    return fp8.dequantized(tensors, model.config, model.name, dtype)
+    return fp8.dequantized(tensors, model.config, model.name, plain_dtype(tensors, choice))
+
+
+def require_no_leftovers(tensors: Tensors, origin: Origin, where: object) -> None:
+    """Of a model that was dequantised."""
+    if left := sorted(origin.packed.intersection(tensors), key=natural):
+        fix = _UNQUANTISED
+        if all(name.endswith(_ACTIVATION_SCALES) for name in left):
+            flags = " ".join(f"--drop '*{end}'" for end in _ACTIVATION_SCALES if any(n.endswith(end) for n in left))
+            fix = f"They scale only activations. To leave them out, add {flags}"
+        raise Refusal(str(where), f"an unquantised model has no place for these tensors: {some(left)}", fix)
 
 
 def quantized_like(tensors: Tensors, origin: Origin) -> Tensors:
-    block = fp8.block_of(origin.config, origin.name)
-    scales = {name.removesuffix(fp8.SCALE): t for name, t in origin.headers.items() if name.endswith(fp8.SCALE)}
-    if block is None or not scales:
+    stored, block = origin.headers, fp8.block_of(origin.config, origin.name)
+    scaled = fp8.scale_names(stored)
+    if block is None or not scaled:
         fix = "Leave out --quantize-like-origin, or name an FP8 origin with its weights."
         raise Refusal(origin.name, "it has no block-FP8 weights to take the layout from", fix)
-    powers_of_two = origin.config["quantization_config"].get("scale_fmt") == "ue8m0"
+    powers_of_two = fp8.settings_of(origin.config).get("scale_fmt") == "ue8m0"
     result = dict(tensors)
     for name, tensor in tensors.items():
-        if name in scales and tensor.dtype.size > 1 and tensor.ndim > 1:
-            result[name], result[name + fp8.SCALE] = fp8.quantized(tensor, block, scales[name].dtype, powers_of_two)
+        if name in scaled and tensor.dtype.size > 1 and tensor.ndim > 1:
+            scales = stored[scaled[name]]
+            if stored[name].dtype is FLOAT8 and scales.shape == fp8.grid(stored[name].shape, block):
+                result[name], result[scaled[name]] = fp8.quantized(tensor, block, scales.dtype, powers_of_two, name)
+    modules = set(map(module_of, result))
+    if lacking := sorted((name for name in origin.packed - result.keys() if module_of(name) in modules), key=natural):
+        cause = f"only float8_e4m3fn weights and their block scales can be computed, and it also has {some(lacking)}"
+        raise Refusal(
+            origin.name, cause, "Leave out --quantize-like-origin, and quantise the output with its own tool."
+        )
     return result
 
 
 def _is_quantized(name: str, tensor: Lazy) -> bool:
-    return name.endswith("weight") and tensor.ndim > 1 and not _is_plain_float(tensor)
+    is_weight = name.endswith("weight") and not name.endswith("scale_weight")
+    return is_weight and tensor.ndim > 1 and not _is_plain_float(tensor)
 
 
 def require_scales(tensors: Tensors, origin: Origin, where: object) -> None:
     """Quantised values mean nothing without their scales, and the output is about to say that it has none."""
     if not origin.model.quantized:
         return
-    if bare := [name for name, t in tensors.items() if _is_quantized(name, t) and name + fp8.SCALE not in tensors]:
+    scaled = fp8.scale_names(tensors)
+    if bare := [name for name, tensor in tensors.items() if _is_quantized(name, tensor) and name not in scaled]:
         cause = f"these weights are quantised, and their scales are missing: {some(sorted(bare, key=natural))}"
         raise Refusal(str(where), cause, _UNQUANTISED)
 
@@ -106,10 +140,11 @@ def require_scales(tensors: Tensors, origin: Origin, where: object) -> None:
 def from_origin(names: Collection[str], origin: Origin, dtype: DType | None) -> Tensors:
     """The origin's own tensors. Block FP8 becomes `dtype`. With None, all quantised tensors stay as they are."""
     stored = origin.model.require_tensors("--fill-from-origin needs them")
+    scaled = origin.block_scales
     quantized = [
         name
         for name in names
-        if name + fp8.SCALE not in stored
+        if name not in scaled
         and (_is_quantized(name, stored[name]) if name in stored else module_of(name) in origin.packed_modules)
     ]
     is_carried = dtype is None and not origin.packed.isdisjoint(names)
@@ -118,7 +153,7 @@ def from_origin(names: Collection[str], origin: Origin, dtype: DType | None) -> 
         raise Refusal(origin.name, cause, "Name the unquantised model as the origin.")
     if absent := [name for name in names if name not in stored]:
         raise Refusal(origin.name, f"it cannot fill {some(absent)}, which it lacks too", "Leave them out with --drop.")
-    found = {key: stored[key] for name in names for key in (name, name + fp8.SCALE) if key in stored}
+    found = {key: stored[key] for name in names for key in (name, scaled.get(name, name))}
     return found if dtype is None else fp8.dequantized(found, origin.config, origin.name, dtype)
 
 

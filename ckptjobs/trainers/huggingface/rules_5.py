@@ -17,6 +17,7 @@ class Rules:
         rules = get_model_conversion_mapping(model)
         self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        self._turns_by_shape = any(getattr(rule.operations[0], "check_dims", False) for rule in self._converters)
 
     def loaded_as(self, name: str) -> tuple[str, Any]:
         """The tensor in memory that a name on disk goes into, and the pattern of the converter that takes it there."""
@@ -31,11 +32,15 @@ class Rules:
         return {name: self._as_it_lies(name, tensor.source, origin.get(name)) for name, tensor in saved.items()}
 
     def _as_it_lies(self, name: str, tensor: Lazy, stored: Lazy | None) -> Lazy:
-        """Some stacked experts load either way round, and `save_pretrained` does not turn them back."""
-        pattern = self.loaded_as(name)[1] if stored is not None and stored.shape != tensor.shape else None
+        """Some stacked experts load either way round, and `save_pretrained` does not turn them back.
+
+        They lie as in the origin, and else as they are published, which is the only way that servers read.
+        """
+        is_turned = stored.shape != tensor.shape if stored is not None else tensor.ndim == 3
+        pattern = self.loaded_as(name)[1] if is_turned and self._turns_by_shape else None
         if pattern:
             steps = next(rule.operations for rule in self._converters if pattern in rule.source_patterns)
-            if getattr(steps[0], "check_dims", False):
+            if getattr(steps[0], "check_dims", False) and tensor.shape[1] != tensor.shape[2]:
                 return Traced(tensor).transpose(steps[0].dim0, steps[0].dim1).source  # type: ignore[attr-defined,no-any-return]
         return tensor
 

@@ -3,14 +3,14 @@
 import re
 
 from ckptjobs.formats import dcp_safetensors, safetensors_file, torch_file
-from ckptjobs.trainers.huggingface import folder, matching, precision, run_settings
+from ckptjobs.trainers.huggingface import adapter_folder, folder, matching, precision, run_settings
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import Origin
 from ckptjobs.trainers.save import Save
 from ckptjobs.trainers.state import State
 from ckptjobs.trainers.trainer import Checkpoint, Description, Selection, Trainer
 
-_WEIGHT_FILE = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
+_WEIGHT_FILE = re.compile(r".*\.safetensors|(pytorch_model.*|adapter_model)\.bin")
 _SHARD = re.compile(r"(pytorch_)?model-[0-9]+-of-[0-9]+\.(safetensors|bin)")
 
 
@@ -24,8 +24,8 @@ class ModelFolder(Checkpoint):
 
     def find_model(self, origin: Origin, selection: Selection) -> Found:
         state = self.selected(selection)
-        if selection.dequantize and folder.CONFIG in self.save.names:
-            state = State(precision.dequantized(state.weights, self._model))
+        if folder.CONFIG in self.save.names and (selection.dequantize or not origin.model.quantized):
+            state = State(precision.dequantized(state.weights, self._model, selection.dtype))
         if origin.folder == self.save.folder:
             return Found(state)
         return matching.find(state, origin, selection.prefix, self.save.folder)
@@ -35,12 +35,24 @@ class HuggingFace(Trainer):
     name = "Hugging Face"
 
     def weight_files(self, save: Save) -> list[str]:
-        return list(filter(_WEIGHT_FILE.fullmatch, save.names))
+        return list(filter(_WEIGHT_FILE.fullmatch, save.names)) or self._named_adapters(save)
+
+    def _named_adapters(self, save: Save) -> list[str]:
+        """The subfolders of a run, and those of another trainer's save, are something else."""
+        if any(adapter_folder.is_save_name(name, save) for name in save.names):
+            return []
+        if any(trainer.weight_files(save) for trainer in save.trainers if trainer is not self):
+            return []
+        return adapter_folder.named_files(save)
 
     def is_writing(self, save: Save) -> bool:
         """Files are written in place, and the index of several comes last."""
         if "trainer_state.json" in save.names or dcp_safetensors.shards_among(save.names):
             return False
+        adapter = adapter_folder.file_among(save.names)
+        if adapter and not folder.has_weights(save.names):
+            is_cut_short = torch_file.is_cut_short if adapter.endswith(".bin") else safetensors_file.is_cut_short
+            return is_cut_short(save.folder / adapter)
         if folder.WEIGHTS in save.names:
             return safetensors_file.is_cut_short(save.folder / folder.WEIGHTS)
         if folder.PICKLED_WEIGHTS in save.names:
@@ -48,12 +60,17 @@ class HuggingFace(Trainer):
         return any(map(_SHARD.fullmatch, save.names)) and not folder.has_weights(save.names)
 
     def recognises(self, save: Save) -> bool:
-        return folder.has_weights(save.names) or folder.ADAPTER_WEIGHTS in save.names
+        if save.is_file:
+            return save.folder.name in adapter_folder.FILES
+        return bool(
+            folder.has_weights(save.names) or adapter_folder.file_among(save.names) or self._named_adapters(save)
+        )
 
     def read(self, save: Save) -> Checkpoint:
-        if folder.ADAPTER_WEIGHTS in save.names and not folder.has_weights(save.names):
-            return Checkpoint(save, "peft", State(safetensors_file.read(save.folder / folder.ADAPTER_WEIGHTS).tensors))
-        return ModelFolder(save)
+        if folder.has_weights(save.names):
+            base = ModelFolder(save)
+            return adapter_folder.AdapterFolder(save, base) if adapter_folder.file_among(save.names) else base
+        return adapter_folder.AdapterFolder(save, None) if self.recognises(save) else ModelFolder(save)
 
 
 HUGGING_FACE = HuggingFace()

@@ -3,6 +3,7 @@
 import copy
 import os
 
+from ckptjobs.core.dtypes import FLOAT32
 from ckptjobs.core.errors import Difference, log, natural
 from ckptjobs.core.plan import File, Plan, alone, json_file
 from ckptjobs.core.reader import Reader
@@ -54,7 +55,7 @@ def plan(model: Export, max_shard_size: int, allow_missing_weights: bool = False
         details["taken_from_run"] = side.from_run
     if not tokenizer.is_among(list(side.files)) and "vocab_size" in text_section(model.config):
         log.info("the output has no tokenizer, as neither the run nor the origin has one. --tokenizer would add one")
-    if origin.model.quantized and origin.packed.isdisjoint(weights) and not model.config.get("quantization_config"):
+    if origin.model.quantized and origin.packed.isdisjoint(weights) and not fp8.settings_of(model.config):
         side.files = {name: content for name, content in side.files.items() if name not in folder.QUANTIZER_FILES}
     config = copy.deepcopy(model.config)
     set_token_ids(config, side.token_ids)
@@ -67,8 +68,8 @@ def require_same(model: Export) -> None:
     """Raise `Difference` unless each tensor has the values of the origin's."""
     origin, weights = model.origin, model.state.weights
     stored = origin.model.require_tensors("--check-same needs them")
-    if not model.config.get("quantization_config"):
-        stored = fp8.dequantized(stored, origin.config, origin.name)
+    if not fp8.settings_of(model.config):
+        stored = fp8.dequantized(stored, origin.config, origin.name, FLOAT32, like=weights)
     lines = []
     with Reader() as reader:
         for name in sorted(weights, key=natural):
