@@ -19,7 +19,7 @@ from ckptjobs.trainers.huggingface.file_names import GENERATION_CONFIG, PROCESSO
 
 _INDEXES = {single: f"{single}.index.json" for single in (hf.WEIGHTS, hf.PICKLED_WEIGHTS)}
 _TOKENIZER = "tokenizer_config.json"
-_UNOPENED = re.compile(rf"{file_names.CODE.pattern}|tekken\.json|tokenizer\.model\.v\w+|\w*quant\w*_config\.json")
+_UNOPENED = re.compile(r".*\.py|tekken\.json|tokenizer\.model\.v\w+|\w*quant\w*_config\.json")
 """Of the files that a model may need, those that transformers does not always fetch into its cache."""
 
 
