@@ -16,6 +16,8 @@ from ckptjobs.trainers.huggingface import adapter_config as settings
 from tests.fsdp.test_fitting import ARCHITECTURES, convert, converted
 from tests.helpers import (
     assert_refused,
+    hf_weights,
+    ok,
     randomized,
     save_dcp,
     tiny_model,
@@ -212,3 +214,15 @@ def test_a_merge_in_float32_keeps_an_update_that_bfloat16_would_round_away(tmp_p
     got = converted(tmp_path, state, lora="merge", lora_alpha=7, dtype="float32")
 
     torch.testing.assert_close(got, dict(want), atol=1e-7, rtol=0)
+
+
+def test_dora_is_right_for_weights_of_many_blocks_and_for_their_shards(tmp_path):
+    sizes = {"hidden_size": 640, "intermediate_size": 2000, "vocab_size": 2100, "num_hidden_layers": 1}
+    model = adapted(tmp_path, tiny_model(dtype=torch.float32, **sizes), check=False, **ADAPTERS["dora"])
+    model.save_pretrained(tmp_path / "in")
+    flags = {"origin_hf_dir": tmp_path / "origin"}
+
+    ok("convert", tmp_path / "in", tmp_path / "cut", lora="merge", to="megatron", format="legacy", target_tp=2, **flags)
+    ok("convert", tmp_path / "cut", tmp_path / "out", **flags)
+
+    torch.testing.assert_close(hf_weights(tmp_path / "out"), dict(model.merge_and_unload().state_dict()))

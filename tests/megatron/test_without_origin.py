@@ -8,6 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
+import ckptjobs
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok, tiny_model
 from tests.megatron.origins import logits
 from tests.megatron.writer import on_disk, save_megatron
@@ -110,3 +111,15 @@ def test_beside_an_origin_only_a_rival_model_type_is_refused(trained, run):
     for harmless in ("llama", "llama2-7B"):
         trained().assert_converts(run, model_type=harmless)
     assert_refused(trained().convert(run, model_type="mistral"), "--model-type")
+
+
+def test_a_config_that_was_worked_out_gives_the_names_of_a_dcp_output(run, tmp_path):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 14, "norm_topk_prob": True}
+    model = tiny_model("qwen3_moe", **sizes)
+    model.save_pretrained(tmp_path / "trained")
+    ok("convert", tmp_path / "trained", run, to="megatron")
+
+    ok("convert", run, tmp_path / "out", to="dcp", tokenizer=save_tokenizer(tmp_path / "tokenizer", 101))
+
+    written = ckptjobs.open_checkpoint(tmp_path / "out")
+    assert_same_tensors({name: tensor[...] for name, tensor in written.items()}, model.state_dict())

@@ -193,7 +193,7 @@ def _whole_model(found: Found, origin: Origin, selection: Selection, changes: Ch
     stays_quantized = came_quantized or changes.quantize
     weights = state.weights
     if not came_quantized:
-        precision.require_scales(weights, origin, where)
+        precision.require_scales(weights, found.dropped, origin, where)
     if fit.to_fill:
         precision.require_own_scales(fit.to_fill, weights, origin, where)
         dtype = None if stays_quantized else precision.plain_dtype(weights, changes.dtype)

@@ -55,6 +55,11 @@ def is_derived(name: str, tensor: Lazy) -> bool:
     return bool(_TABLE.search(name)) or (tensor.ndim == 4 and name.endswith(("attn.bias", "attention.bias")))
 
 
+def is_packed(name: str) -> bool:
+    """Whether quantisers give this name to their scales or packed values."""
+    return bool(_PACKED.search(name))
+
+
 def module_of(name: str) -> str:
     """`a.b` for `a.b.weight`, `a.b.weight_scale` and `a.b.weight.absmax` alike."""
     return name.rpartition(".weight")[0] or name.rpartition(".")[0]
@@ -107,7 +112,7 @@ class Origin:
         """The origin's tensors that exist only because it is quantised."""
         if not self.model.quantized:
             return set()
-        return {*filter(_PACKED.search, self.headers), *self.block_scales.values()}
+        return {*filter(is_packed, self.headers), *self.block_scales.values()}
 
     @cached_property
     def block_scales(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ from ckptjobs.core.values import cast
 from ckptjobs.models import fp8, mxfp4
 from ckptjobs.trainers.huggingface.config import held_dtypes, stated_dtype
 from ckptjobs.trainers.huggingface.folder import Model
-from ckptjobs.trainers.huggingface.origin import Origin, module_of
+from ckptjobs.trainers.huggingface.origin import Origin, is_packed, module_of
 from ckptjobs.trainers.state import Tensors
 
 _ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
@@ -127,9 +127,9 @@ def _is_quantized(name: str, tensor: Lazy) -> bool:
     return is_weight and tensor.ndim > 1 and not _is_plain_float(tensor)
 
 
-def require_scales(tensors: Tensors, origin: Origin, where: object) -> None:
+def require_scales(tensors: Tensors, dropped: Collection[str], origin: Origin, where: object) -> None:
     """Quantised values mean nothing without their scales, and the output is about to say that it has none."""
-    if not origin.model.quantized:
+    if not origin.model.quantized and not any(is_packed(name) or name.endswith(".scale") for name in dropped):
         return
     scaled = fp8.scale_names(tensors)
     if bare := [name for name, tensor in tensors.items() if _is_quantized(name, tensor) and name not in scaled]:
