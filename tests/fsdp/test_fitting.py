@@ -260,7 +260,7 @@ def test_side_files_are_copied_but_no_weights_and_no_other_checkpoint(tmp_path):
     model, want = saved_pair(tmp_path)
     kept = ["tokenizer.model", "spk_dict.pt", "original/params.json", "1_Pooling/config.json", "templates/é.jinja"]
     left = ["original/consolidated.00.pth", "onnx/model.onnx", "model.gguf", "tf_model.h5.index.json", ".git/HEAD"]
-    left += [".cache/x", "checkpoint-500/config.json", "checkpoint-500/model.safetensors", "ckptjobs.json"]
+    left += [".cache/x", "final/config.json", "final/model.safetensors", "ckptjobs.json"]
     for name in kept + left:
         (tmp_path / "origin" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "origin" / name).write_text(name)
