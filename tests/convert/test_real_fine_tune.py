@@ -41,7 +41,7 @@ def test_the_output_says_what_the_trained_model_says_and_stops_where_it_does(tmp
         )
         model = peft.get_peft_model(model, config)
     ids = tokenizer.apply_chat_template(CHAT, return_dict=True)["input_ids"]
-    steps, rate = (30, 1e-2) if lora else (16, 1e-3)
+    steps, rate = (30, 2e-3) if lora else (16, 1e-3)
     settings = {"max_steps": steps, "save_steps": steps, "learning_rate": rate, "save_only_model": True}
     arguments = transformers.TrainingArguments(tmp_path / "run", use_cpu=True, report_to=[], **settings)
     data = [{"input_ids": ids, "labels": ids}]
