@@ -12,7 +12,8 @@ These {count} model types convert in both directions. The family is the `model_t
 no family. `docs/families.py` writes this page from the families and the tests' tables.
 
 MTP marks rules for multi-token-prediction layers. "No origin" marks a family whose config can be
-[worked out from the run](megatron.md#a-run-with-no-origin). That of a model with towers or with its own code cannot.
+[worked out from the run](megatron.md#a-run-with-no-origin). That of a model with towers or with its own code cannot,
+nor can that of a run which slime saved in its own [layout](#layouts).
 
 | `model_type` | family | MTP | no origin | proof |
 |---|---|---|---|---|"""

@@ -1,5 +1,7 @@
 """Convert a Hugging Face model to a Megatron checkpoint, and print the flags to train it with."""
 
+from dataclasses import replace
+
 from ckptjobs.core.options import Folder, Texts
 from ckptjobs.core.patterns import Patterns
 from ckptjobs.core.plan import Plan
@@ -21,6 +23,8 @@ class Options(ToMegatron, FromHuggingFace):
     """torch_dist, which Megatron loads at any degrees, or legacy, which it calls torch."""
     drop: Texts = ()
     """Leave out the tensors that match this shell pattern, such as a vision tower's. Repeatable."""
+    allow_incomplete_flags: bool = False
+    """Go on although Megatron's flags alone do not build this model. The receipt lists what they lack."""
 
 
 def plan(options: Options) -> Plan:
@@ -30,4 +34,5 @@ def plan(options: Options) -> Plan:
     model = export(
         checkpoint, origin, selection, Changes(allow_mismatch=options.allow_origin_mismatch, beside=options.beside())
     )
-    return output.plan(model, options.megatron_layout(options.output_dir, options.format))
+    layout = options.megatron_layout(options.output_dir, options.format)
+    return output.plan(model, replace(layout, allow_incomplete_flags=options.allow_incomplete_flags))

@@ -1,5 +1,7 @@
 """Rewrite a Megatron checkpoint, with its optimizer, at other parallel degrees, or in its other format."""
 
+from dataclasses import replace
+
 from ckptjobs.core.errors import Refusal, in_units, log
 from ckptjobs.core.options import Folder
 from ckptjobs.core.plan import Plan
@@ -7,6 +9,7 @@ from ckptjobs.jobs.options import Everyday, ToMegatron, WithoutOrigin
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.megatron import output
 from ckptjobs.trainers.megatron.checkpoint import Format
+from ckptjobs.trainers.megatron.interleaving import GluRows
 from ckptjobs.trainers.megatron.trainer import MEGATRON
 
 
@@ -21,6 +24,10 @@ class Options(ToMegatron, WithoutOrigin, Everyday):
     """torch_dist or legacy. The default is torch_dist, or legacy for a legacy source whose weights go alone."""
     drop_optimizer: bool = False
     """Write the weights alone, so that training starts its optimizer anew."""
+    glu_rows: GluRows | None = None
+    """For a run with --moe-mlp-glu-interleave-size: halves or interleaved, as its rows were saved."""
+    allow_hyperparameter_changes: bool = False
+    """Go on although experts would lose a rate or a decay of their own. The receipt lists the changes."""
 
 
 def plan(options: Options) -> Plan:
@@ -28,6 +35,9 @@ def plan(options: Options) -> Plan:
     save = runs.choose_for(MEGATRON, options.input_dir, options.iteration)
     checkpoint = MEGATRON.read(save)
     layout = options.megatron_layout(options.output_dir, options.format)
+    layout = replace(
+        layout, glu_rows=options.glu_rows, allow_hyperparameter_changes=options.allow_hyperparameter_changes
+    )
     optimizer_bytes = 0 if options.drop_optimizer else checkpoint.files.optimizer_bytes()
     if not optimizer_bytes:
         return output.reshard(checkpoint, layout)

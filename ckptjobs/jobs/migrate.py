@@ -24,14 +24,16 @@ _ONLY_TO_MEGATRON = ("target_tp", "target_pp", "target_ep", "consumed_samples")
 
 
 class Options(MegatronDegrees, Fitting):
-    example = "--input-dir runs/dense --output-dir moved --origin-hf-dir Qwen/Qwen3-8B --to megatron --target-tp 4"
+    example = "runs/dense moved --origin-hf-dir Qwen/Qwen3-8B --to megatron --target-tp 4"
+    short_form = ("input_dir", "output_dir")
 
     input_dir: Folder
     """The checkpoint, with its optimizer: a run's folder, or one save."""
     output_dir: Folder
     """Where the checkpoint goes that the run resumes from."""
-    to: Literal["megatron", "dcp"]
-    """Which trainer will resume: megatron, or dcp for FSDP."""
+    to: Literal["megatron", "dcp"] | None = None
+    """Which trainer will resume: megatron, or dcp for FSDP. The default is megatron for a Megatron run or with one of
+    Megatron's options, and else dcp."""
     origin_hf_dir: ModelName | None = None
     """The Hugging Face model that training began from: a folder or a Hub id. The default is the config that the trainer
     saved beside the weights. From Megatron to Megatron none is needed."""
@@ -46,6 +48,10 @@ class Options(MegatronDegrees, Fitting):
     """For a run with --moe-mlp-glu-interleave-size: halves or interleaved, as its rows were saved."""
     allow_origin_mismatch: bool = False
     """Go on with the origin's config, although the run was trained with another. The receipt lists the differences."""
+    allow_hyperparameter_changes: bool = False
+    """Go on although the target cannot hold a rate, a decay or what is frozen. The receipt lists the changes."""
+    allow_incomplete_flags: bool = False
+    """Go on although Megatron's flags alone do not build this model. The receipt lists what they lack."""
     trust_remote_code: bool = False
     """Let the origin's own Python code run, where only that can say which tensors the model has."""
 
@@ -67,7 +73,8 @@ def _require_suitable(options: Options, trainer: Trainer, checkpoint: Checkpoint
     if trainer.job != "convert":
         cause = f"this checkpoint is {trainer.name}'s, whose optimizer has no Hugging Face names to move through"
         raise Refusal(checkpoint.save.folder, cause, f"Use `ckptjobs {trainer.job}`.")
-    if any(".lora_" in name for name in checkpoint.state.weights):
+    names = checkpoint.files.saved_names() if isinstance(checkpoint, MegatronCheckpoint) else checkpoint.state.weights
+    if any(".lora_" in name for name in names):
         fix = "Take the weights alone with `ckptjobs convert --lora`."
         raise Refusal(checkpoint.save.folder, "it trains LoRA weights, whose optimizer we do not move", fix)
 
@@ -95,10 +102,20 @@ def plan(options: Options) -> Plan:
     trainer, checkpoint = runs.open_for_job(options.input_dir, options.iteration)
     _require_suitable(options, trainer, checkpoint)
     degrees = options.target_tp, options.target_pp, options.target_ep
-    layout = Layout(options.output_dir, "torch_dist", *degrees, family=options.own_family())
-    if isinstance(checkpoint, MegatronCheckpoint) and options.to == "megatron":
+    layout = Layout(
+        options.output_dir,
+        "torch_dist",
+        *degrees,
+        family=options.own_family(),
+        glu_rows=options.glu_rows,
+        allow_incomplete_flags=options.allow_incomplete_flags,
+        allow_hyperparameter_changes=options.allow_hyperparameter_changes,
+    )
+    suits_megatron = isinstance(checkpoint, MegatronCheckpoint) or options.given(_ONLY_TO_MEGATRON)
+    target = options.to or ("megatron" if suits_megatron else "dcp")
+    if isinstance(checkpoint, MegatronCheckpoint) and target == "megatron":
         return _between_megatron_runs(options, checkpoint, layout)
     model = _exported(options, checkpoint, optimizer=True)
-    if options.to == "dcp":
-        return dcp_writer.plan_with_optimizer(model, str(options.output_dir))
+    if target == "dcp":
+        return dcp_writer.plan_with_optimizer(model, str(options.output_dir), options.allow_hyperparameter_changes)
     return megatron_output.plan_with_optimizer(model, layout, options.consumed_samples)

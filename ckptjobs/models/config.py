@@ -30,6 +30,18 @@ class Config:
             value = value[step]
         return value
 
+    def __contains__(self, key: str) -> bool:
+        try:
+            self[key]
+        except KeyError:
+            return False
+        return True
+
+    def names(self) -> list[str]:
+        """The keys at the top, and those of each section there."""
+        sections = {name: value for name, value in self._values.items() if isinstance(value, dict)}
+        return [*self._values, *(f"{name}.{key}" for name, section in sections.items() for key in section)]
+
     def refuse(self, cause: str) -> Refusal:
         return Refusal(self.where, cause, "Mend the config, or name the model that was trained.")
 

@@ -132,7 +132,9 @@ class Family:
     built_by: str | None
     """Where the model computes what no argument shows: Megatron-Bridge's class or function that builds it."""
     caveat: str | None
-    """A warning for each conversion."""
+    """How the model that Megatron builds differs from transformers', unless `built_by` builds it."""
+    version: int
+    """Of the file's format."""
     rank: int
     """Of families that fit a checkpoint equally well, the lowest is the plainest."""
     sections: Sequence[str]
@@ -143,6 +145,10 @@ class Family:
     """Names for other formulas to use."""
     settings: Mapping[str, Formula]
     """Each of Megatron's arguments, from the config's keys."""
+    saved_keys: Sequence[str]
+    """Keys of the config for which Megatron has no argument. An import saves them, for an export with no origin."""
+    server_keys: Mapping[str, Formula]
+    """Keys that inference servers read and transformers does not, for a config that is made with no origin."""
     limits: Mapping[Template, Formula]
     """What is wrong with a config -> when that is so."""
     beyond_flags: Mapping[Template, Formula]

@@ -24,10 +24,13 @@ from ckptjobs.models.family import (
 from ckptjobs.models.formulas import Formula
 from ckptjobs.models.yaml_text import Items, Table, Text, Value, refuse
 
+VERSION = 2
+"""Of the format. A file without a number is of version 1."""
+
 _FAMILY_KEYS = (
     *("extends", "name", "model_type", "architecture", "rank", "sections", "wrapper", "defaults", "values"),
     *("settings", "limits", "beyond_flags", "unlisted", "places", "modules", "towers", "built_by", "caveat"),
-    "stacked_by_window",
+    *("stacked_by_window", "version", "saved_keys", "server_keys"),
 )
 _PLACE_KEYS = ("holds", "megatron", "hf", "count", "when", "mtp", "values", "copies")
 _MODULE_KEYS = ("in", "megatron", "hf", "when", "experts", "rules")
@@ -235,6 +238,14 @@ def _tower(prefix: str, value: Value) -> Tower:
     return Tower(str(prefix), hf, _optional(table, "when"))
 
 
+def version_of(data: Table) -> int:
+    version = _word(data, "version", "1")
+    if version not in map(str, range(1, VERSION + 1)):
+        cause = f"its format is of version {version:.20}, and this ckptjobs reads 1 to {VERSION}"
+        raise refuse(data["version"], cause, "Upgrade ckptjobs, or correct the number.")
+    return int(version)
+
+
 def family_from(data: Table) -> Family:
     _table(data, _FAMILY_KEYS)
     places = [_place(name, entry) for name, entry in _table(data.get("places")).items()]
@@ -250,11 +261,14 @@ def family_from(data: Table) -> Family:
         architecture=_word(data, "architecture", "") or None,
         built_by=_word(data, "built_by", "") or None,
         caveat=_word(data, "caveat", "") or None,
+        version=version_of(data),
         rank=int(_word(data, "rank", "5", tuple("123456789"))),
         sections=[str(_text(section)) for section in listed(data.get("sections"))],
         defaults=_formulas(data.get("defaults")),
         values=values,
         settings=settings,
+        saved_keys=[str(_text(key)) for key in listed(data.get("saved_keys"))],
+        server_keys=_formulas(data.get("server_keys")),
         limits=_remarks(data.get("limits")),
         beyond_flags=_remarks(data.get("beyond_flags")),
         unlisted=_optional(data, "unlisted"),

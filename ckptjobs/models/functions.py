@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
-from math import isclose, isqrt
+from math import isclose, isqrt, log
 from typing import Any
 
 Marks = list[int]
@@ -131,6 +131,11 @@ def _primes(least: int, skipped: int, wanted: int) -> list[int]:
     return list(islice(primes, skipped, _count(skipped + wanted, 4096)))
 
 
+def _is_yarns(scale: float, factor: float) -> bool:
+    """Whether this is the scale of attention that YaRN gives to a factor by itself."""
+    return equal(scale, 0.1 * log(max(factor, 1)) + 1)
+
+
 FUNCTIONS = {
     "count": Function(_count, _unchanged),
     "number": Function(_number, float),
@@ -140,6 +145,7 @@ FUNCTIONS = {
     "sum": Function(sum),
     "index": Function(list.index),
     "primes": Function(_primes),
+    "is_yarns": Function(_is_yarns),
     "any": Function(any),
     "all": Function(all),
     "in_megatron": Function(_occurs, needs=("megatron_names",)),

@@ -12,7 +12,7 @@ from ckptjobs.core.lazy import Lazy, zeros
 from ckptjobs.models.config import Config
 from ckptjobs.models.families import family_of
 from ckptjobs.models.family import EXPERT, SHARD, Family, Holdings, Module, Place, Rule
-from ckptjobs.models.formulas import Formula
+from ckptjobs.models.formulas import Formula, is_constant
 from ckptjobs.models.moves import Misfit, Move, Side
 from ckptjobs.models.scope import Scope, facts
 
@@ -59,8 +59,21 @@ class Model:
         return {name: value for name, value in values.items() if value is not None}
 
     def beyond_flags(self) -> list[str]:
-        """What the config says and Megatron's arguments cannot."""
-        return [what(self.scope) for what, condition in self.family.beyond_flags.items() if condition(self.scope)]
+        """What this config says and Megatron's arguments cannot."""
+        return self._beyond_flags(always=False)
+
+    def built_by_trainer(self) -> list[str]:
+        """What every model of the family has, and the trainer's own code builds, such as a vision tower."""
+        return self._beyond_flags(always=True)
+
+    def _beyond_flags(self, always: bool) -> list[str]:
+        remarks = self.family.beyond_flags.items()
+        return [what(self.scope) for what, when in remarks if is_constant(when.tree) == always and when(self.scope)]
+
+    def saved_keys(self) -> dict[str, Any]:
+        """The config's values for the family's `saved_keys`."""
+        values = {key: self.scope.key(key) for key in self.family.saved_keys}
+        return {key: value for key, value in values.items() if value is not None}
 
     @cached_property
     def main(self) -> list[Move]:

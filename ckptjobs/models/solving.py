@@ -27,9 +27,11 @@ _UNDO: Mapping[type, Callable[[Any, Any], Any]] = {
 }
 
 
-def config_from(family: Family, args: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that the arguments decide, and the family's defaults for the others."""
-    solver = _Solver(family, args, facts)
+def config_from(
+    family: Family, args: Mapping[str, Any], facts: Mapping[str, Any], saved: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The keys that were `saved`, those that the arguments decide, and the family's defaults for the others."""
+    solver = _Solver(family, args, facts, saved)
     for setting, formula in family.settings.items():
         solver.setting = setting
         with contextlib.suppress(Refusal, Unfit, RecursionError, *FAULTS):
@@ -41,6 +43,9 @@ def config_from(family: Family, args: Mapping[str, Any], facts: Mapping[str, Any
             value = scope.key(key)
             if value is not None or is_constant(family.defaults[key].tree):
                 defaults[key] = value
+    for key, formula in family.server_keys.items():
+        with contextlib.suppress(Refusal):
+            defaults[key] = formula(scope)
     return _nested(defaults | solver.keys)
 
 
@@ -59,11 +64,13 @@ def _nested(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Solver:
-    def __init__(self, family: Family, args: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+    def __init__(
+        self, family: Family, args: Mapping[str, Any], facts: Mapping[str, Any], saved: Mapping[str, Any]
+    ) -> None:
         self.family, self.args, self.facts = family, args, facts
-        self.keys: dict[str, Any] = {}
+        self.keys = {key: saved[key] for key in family.saved_keys if key in saved}
         self.setting = ""
-        self._settled: set[str] = set()
+        self._settled = set(self.keys)
 
     def _scope(self) -> Scope:
         given = {name: self.args[name] for name in self.family.settings if name in self.args and name != self.setting}

@@ -163,6 +163,8 @@ class Optimizer:
     """How many the run has consumed, if it says."""
     left_behind: Sequence[str] = field(default_factory=tuple)
     """What else the save holds of the run, and no target gets, such as "the loss scale"."""
+    guesses: Sequence[str] = field(default_factory=tuple)
+    """Where the save does not say which group a parameter is in."""
     form: str = ""
     """The trainer's word for how it was saved, such as `dp_reshardable`."""
     proof: str = BY_ROUNDING
@@ -217,6 +219,14 @@ def _checked(name: str, weight: Lazy, trained: Trained, where: Path) -> list[Laz
     if trained.master is weight or isinstance(master, FromRemainders):  # it is made of the weight
         return [master, *moments]
     return [Proven(master, weight, name, where), *moments]
+
+
+def require_no_changes(changes: Sequence[str], where: Path | str, allowed: bool) -> None:
+    """`changes` are what the target cannot hold, and without which the next step differs."""
+    if changes and not allowed:
+        listed = "; ".join(changes[:4]) + (f"; and {len(changes) - 4} more" if changes[4:] else "")
+        fix = "To train on with those changes, pass --allow-hyperparameter-changes."
+        raise Refusal(where, f"the moved run would train differently, as it would lose {listed}", fix)
 
 
 def account(optimizer: Optimizer, left_behind: Sequence[str], resume: str) -> dict[str, object]:

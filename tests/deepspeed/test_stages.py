@@ -10,7 +10,7 @@ import torch
 
 from ckptjobs.core.reader import Reader
 from ckptjobs.trainers import runs
-from tests.deepspeed.training import MOMENTS, SETUPS, build, train_every_way
+from tests.deepspeed.training import MOMENTS, SETUPS, WRAPPED, build, train_every_way
 from tests.helpers import assert_refused, assert_same_bits, assert_same_tensors, cli, hf_weights, ok, on_ranks, swap
 from tests.sat import saving as sat
 
@@ -69,6 +69,13 @@ def finished(root):
 @pytest.mark.parametrize("setup", SETUPS)
 def test_the_output_is_the_masters_of_the_tag_that_latest_names(trained, tmp_path, setup):
     trained.assert_converts(setup, trained.root / setup, 1, tmp_path)
+
+
+@pytest.mark.parametrize("setup", WRAPPED)
+def test_a_wrapper_whose_state_dict_has_other_names_than_its_parameters_gives_one_model(trained, tmp_path, setup):
+    run = trained.root / f"{setup}, wrapped"
+    assert_refused(trained.convert(setup, run, tmp_path), "v_head.weight")
+    trained.assert_converts(setup, run, "wrapped", tmp_path, drop="v_head.*")
 
 
 @pytest.mark.parametrize("setup", ["stage 2", "stage 3, sub-groups"])

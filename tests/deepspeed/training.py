@@ -23,6 +23,8 @@ SETUPS = {
     "stage 3": ({"stage": 3}, {}, {"buffers": True}),
     "stage 3, sub-groups": ({"stage": 3, "sub_group_size": 500}, {}, {"tied": True, "frozen": True}),
 }
+WRAPPED = ("stage 1", "stage 2", "stage 3")
+"""These are also trained with a value head."""
 
 
 def build(tied=False, frozen=False, buffers=False):
@@ -37,6 +39,21 @@ def build(tied=False, frozen=False, buffers=False):
     for name, parameter in model.named_parameters():
         parameter.requires_grad = not (frozen and name.startswith(FROZEN))
     return model.train()
+
+
+class WithValueHead(torch.nn.Module):
+    """As in trl, its state dict leaves out the prefix that the language model's parameters have."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.pretrained_model, self.v_head = model, torch.nn.Linear(model.config.hidden_size, 1)
+
+    def forward(self, **inputs):
+        output = self.pretrained_model(**inputs, output_hidden_states=True)
+        return Namespace(loss=output.loss + self.v_head(output.hidden_states[-1]).mean())
+
+    def state_dict(self, *args, **keywords):
+        return self.pretrained_model.state_dict() | self.v_head.state_dict(prefix="v_head.")
 
 
 def _deepspeed():
@@ -110,6 +127,15 @@ def train_every_way(root):
             _step(engine)
             engine.save_checkpoint(str(root / setup), tag, save_latest=tag is None)
             held[setup, step] = _held(engine, untouched)
+        engine.destroy()
+    for setup in WRAPPED:
+        zero, _, kind = SETUPS[setup]
+        model = WithValueHead(build(**kind))
+        engine = _engine(model, _config(zero))
+        _step(engine)
+        engine.save_checkpoint(str(root / f"{setup}, wrapped"))
+        masters = {name.removeprefix("pretrained_model."): t for name, t in _held(engine, {})["master"].items()}
+        held[setup, "wrapped"] = {"master": held[setup, 1]["master"] | masters}
         engine.destroy()
     if dist.get_rank() == 0:
         for setup in ("stage 2", "stage 3, sub-groups"):

@@ -7,8 +7,8 @@ import pytest
 import torch
 import yaml
 
-from tests.helpers import assert_refused, assert_same_bits, cli, hf_weights
-from tests.megatron.writer import save_megatron
+from tests.helpers import assert_refused, assert_same_bits, cli, hf_weights, ok
+from tests.megatron.writer import EMBEDDING, save_megatron
 
 
 def origin_with(trained, tmp_path, **changes):
@@ -58,6 +58,57 @@ def test_another_rotary_base_or_epsilon_is_refused_with_both_values_unless_allow
     assert_refused(trained().convert(save_megatron(trained().model, run, args=args)), *values)
     result = trained().assert_converts(run, allow_origin_mismatch=True)
     assert all(word in result.err for word in ["warning", *values])
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
+_LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_ON = [
+    ({"rope_parameters": _YARN}, "rotary_scaling_factor"),
+    ({"rope_parameters": _YARN | {"rope_type": "linear"}}, "rotary_seq_len_interpolation_factor"),
+    ({"rope_parameters": _LLAMA3 | {"original_max_position_embeddings": 8192}}, "use_rope_scaling"),
+    ({"model_type": "mistral", "sliding_window": 4}, "window_size"),
+]
+_ROPE = {"position_embedding_type": "rope"}
+_OFF = {"rotary_seq_len_interpolation_factor": None, "window_size": None, "use_rope_scaling": False}
+
+
+@pytest.mark.parametrize(("changes", "name"), _ON)
+@pytest.mark.parametrize("said_by", ["defaults", "absence", "flags", "bridge"])
+def test_a_setting_that_only_the_origin_has_is_refused_unless_allowed(trained, run, tmp_path, changes, name, said_by):
+    args = {"defaults": _ROPE | _OFF | {"rotary_scaling_factor": 1.0}, "absence": _ROPE}.get(said_by)
+    save_megatron(trained().model, run, args=args)
+    line = "--num-layers 3 --hidden-size 24 --num-attention-heads 4 --position-embedding-type rope"
+    words = line.split() if said_by == "flags" else []
+    if said_by == "bridge":
+        model = _ROPE | {"seq_len_interpolation_factor": None, "window_size": None, "rope_scaling": False}
+        (run / "iter_0000020" / "run_config.yaml").write_text(yaml.safe_dump({"model": model}))
+    origin = origin_with(trained(), tmp_path, **changes)
+
+    trained().assert_converts(run, *words)
+    assert_refused(trained().convert(run, *words, hf_checkpoint=origin, force=True), name, "--allow-origin-mismatch")
+    trained().assert_converts(run, *words, hf_checkpoint=origin, allow_origin_mismatch=True)
+
+
+@pytest.mark.parametrize(
+    ("args", "changes", "name"),
+    [
+        ({}, {}, "rotary_scaling_factor"),
+        ({"yarn_original_max_position_embeddings": 32}, {"rope_parameters": _YARN}, "original_max_position"),
+        ({"yarn_beta_fast": 16.0}, {"rope_parameters": _YARN}, "yarn_beta_fast"),
+        ({"yarn_correction_range_round_to_int": False}, {"rope_parameters": _YARN}, "round_to_int"),
+    ],
+)
+def test_a_runs_yarn_must_be_the_origins(trained, run, tmp_path, args, changes, name):
+    yarn = {
+        "position_embedding_type": "yarn",
+        "rotary_scaling_factor": 4.0,
+        "yarn_original_max_position_embeddings": 16,
+    }
+    same = origin_with(trained(), tmp_path / "same", rope_parameters=_YARN)
+    trained().assert_converts(save_megatron(trained().model, tmp_path / "plain", args=yarn), hf_checkpoint=same)
+
+    save_megatron(trained().model, run, args=yarn | args)
+    assert_refused(trained().convert(run, hf_checkpoint=origin_with(trained(), tmp_path, **changes), force=True), name)
 
 
 def test_a_full_megatron_command_line_is_accepted(trained, run):
@@ -155,6 +206,26 @@ def test_added_tokens_keep_their_rows_and_correct_the_config(trained, run, saved
     head = hf_weights(run.parent / "out")["lm_head.weight"]
     assert_same_bits(head, torch.cat([trained().model.lm_head.weight, torch.full((7, 24), 7, dtype=head.dtype)]))
     assert json.loads((run.parent / "out" / "config.json").read_text())["vocab_size"] == 108
+
+
+@pytest.mark.parametrize("spread", [0.0, 0.02])
+def test_rows_that_were_trained_among_the_padding_are_not_cut_unasked(trained, run, spread):
+    rows = torch.randn(27, 24, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def with_added(added):
+        def edit(state, _):
+            state["model"][EMBEDDING][101:] = torch.cat([rows[:added] * 0.2, rows[added:] * spread])
+
+        return save_megatron(trained().model, run, args={"vocab_size": None}, format="legacy", edit=edit)
+
+    trained().assert_converts(with_added(0))
+    ok("megatron-reshard", input_dir=run, output_dir=run.parent / "wider", target_tp=2)
+    trained().assert_converts(run.parent / "wider")
+
+    assert_refused(trained().convert(with_added(5), force=True), "--vocab-size 106", "--vocab-size 101")
+    trained().assert_converts(run, vocab_size=101)
+    assert trained().convert(run, vocab_size=106, force=True).status == 0
+    assert_same_bits(hf_weights(run.parent / "out")["model.embed_tokens.weight"][101:], rows[:5] * 0.2)
 
 
 def test_check_same_lists_what_differs_and_writes_nothing(trained, run, tmp_path):

@@ -15,7 +15,7 @@ from tests.megatron.test_writing import rank_files
 from tests.megatron.writer import save_megatron
 
 GUIDE = Path(__file__).parents[2] / "docs" / "adding-a-family.md"
-PHI3 = textwrap.dedent(re.search(r"```yaml\n( +name: Phi-3.*?) +```", GUIDE.read_text(), re.DOTALL)[1])
+PHI3 = textwrap.dedent(re.search(r"```yaml\n( +version: 2.*?) +```", GUIDE.read_text(), re.DOTALL)[1])
 _SETTINGS = {"dtype": torch.float32, "rms_norm_eps": 1e-3, "sliding_window": None}
 _ARGS = {"ffn_hidden_size": 44, "normalization": "RMSNorm", "norm_epsilon": 1e-3, "add_bias_linear": False}
 _ARGS |= {"position_embedding_type": "rope"}
@@ -77,6 +77,12 @@ def test_an_unknown_family_and_left_over_tensors_say_how_to_start_one(phi3, trai
         ("linear_fc1.weight:", "linear_fc3.weight:", "no shape"),
         ("sliding_window: removed", "sliding_windows: removed", "to remove"),
         ("1e-5", "open('x')", "the only functions"),
+        ("version: 2", "version: 3", "Upgrade ckptjobs"),
+        ("rms_norm_eps: 1e-5", "rms_norm_esp: 1e-5", "Write rms_norm_eps"),
+        ("modules:", "values: {windows: null}\nmodules:", "Write window"),
+        ("modules:", "settings: {rotary_bases: 5}\nmodules:", "Write rotary_base"),
+        ("modules:", "settings: {rotary_base: rope_parameters.rope_thta}\nmodules:", "rope_parameters.rope_theta?"),
+        ("modules:", "values: {window: reach or null}\nmodules:", "`reach: null` under `defaults`"),
         ("1e-5", "!!python/name:os.getcwd ''", "no tags"),
     ],
 )
@@ -84,6 +90,27 @@ def test_a_mistake_is_refused_with_its_line(phi3, tmp_path, old, new, mention):
     phi3["family"].write_text(PHI3.replace(old, new))
     line = PHI3[: PHI3.index(old)].count("\n") + 1
     assert_refused(cli("megatron-to-hf", output_dir=tmp_path / "out", **phi3), f"phi3.yaml, line {line}:", mention)
+
+
+@pytest.mark.parametrize("origin", [True, False])
+def test_a_misspelt_key_is_refused_in_a_file_without_a_version_too(phi3, tmp_path, origin):
+    flags = phi3 | {"output_dir": tmp_path / "out"} | ({} if origin else {"origin_hf_dir": None})
+    phi3["family"].write_text(PHI3.replace("version: 2", "values: {window: sliding_windw or null}"))
+    assert_refused(cli("megatron-to-hf", **flags), "phi3.yaml, line 1", "Did you mean sliding_window?")
+
+
+@pytest.mark.parametrize(("version", "default"), [("", ""), ("version: 2", "  reach: null\n")])
+def test_a_key_that_may_be_absent_needs_a_default_from_version_2_on(phi3, tmp_path, version, default):
+    text = PHI3.replace("version: 2", version).replace("defaults:\n", f"defaults:\n{default}")
+    phi3["family"].write_text(text + "values: {window: reach or null}\n")
+    ok("megatron-to-hf", output_dir=tmp_path / "out", **phi3)
+    torch.testing.assert_close(logits(tmp_path / "out"), logits(tmp_path / "mistral"), atol=1e-5, rtol=0)
+
+
+def test_a_file_that_a_release_printed_before_there_were_versions_still_converts(trained, run):
+    file = Path(__file__).parent / "llama_version_1.yaml"
+    assert "version" not in file.read_text()
+    trained().assert_converts(save_megatron(trained().model, run, tp=2, format="legacy"), family=file)
 
 
 def test_a_file_saved_on_windows_gives_the_same_output(phi3, tmp_path):
@@ -100,7 +127,8 @@ def test_each_listed_family_prints_as_a_file_that_the_flag_takes(trained, run, t
 
     for kind in listed:
         (tmp_path / f"{kind}.yaml").write_text(ok("families", kind).out)
-        assert from_file(tmp_path / f"{kind}.yaml").data | {"extends": ""} == shipped(kind).data | {"extends": ""}
+        printed = from_file(tmp_path / f"{kind}.yaml").data
+        assert printed | {"extends": ""} == shipped(kind).data | {"extends": "", "version": "2"}
     trained().assert_converts(run, family=tmp_path / "llama.yaml")
 
 

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok, snapshot, tiny_model
+from tests.megatron.test_writing import rank_files
 from tests.megatron.writer import save_megatron
 
 _INTERLEAVED = {"moe_mlp_glu_interleave_size": 4, "moe_grouped_gemm": True}
@@ -33,6 +34,22 @@ def test_where_the_version_does_not_tell_the_order_the_user_is_asked(trained, ru
     save_megatron(moe.model, run, format="legacy", args=_INTERLEAVED, common={"checkpoint_version": 3.1}, **saving)
     assert_refused(moe.convert(run), "--glu-rows")
     moe.assert_converts(run, glu_rows=rows)
+
+
+@pytest.mark.parametrize(("rows", "saving"), [("interleaved", {"edit": interleave}), ("halves", {})])
+def test_resharding_keeps_the_order_that_the_runs_own_megatron_loads(trained, run, tmp_path, rows, saving):
+    moe, saved = trained("square_moe"), {"format": "legacy", "args": _INTERLEAVED, **saving}
+    save_megatron(moe.model, run, tp=2, common={"checkpoint_version": 3.1}, **saved)
+    flags = {"input_dir": run, "output_dir": tmp_path / "one", "target_tp": 1}
+
+    assert_refused(cli("megatron-reshard", **flags), "--glu-rows")
+    ok("megatron-reshard", **flags, glu_rows=rows)
+
+    got, want = (rank_files(one)["mp_rank_00"] for one in (tmp_path / "one", save_megatron(moe.model, run, **saved)))
+    name = "decoder.layers.1.mlp.experts.linear_fc1.weight7"
+    assert torch.equal(got["model"][name], want["model"][name])
+    assert got["checkpoint_version"] == 3.1
+    moe.assert_converts(tmp_path / "one", glu_rows=rows)
 
 
 def test_bridge_states_the_size_but_has_saved_plain_halves(trained, run):

@@ -1,7 +1,9 @@
 """A run that was trained from scratch. Each family's logits are in test_real_megatron.py and bridge/."""
 
+import argparse
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from tokenizers import Tokenizer, models
 
 import ckptjobs
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok, tiny_model
+from tests.megatron.models import MODELS
 from tests.megatron.origins import logits
 from tests.megatron.writer import on_disk, save_megatron
 
@@ -123,3 +126,39 @@ def test_a_config_that_was_worked_out_gives_the_names_of_a_dcp_output(run, tmp_p
 
     written = ckptjobs.open_checkpoint(tmp_path / "out")
     assert_same_tensors({name: tensor[...] for name, tensor in written.items()}, model.state_dict())
+
+
+def there_and_back(tiny, home):
+    tiny.save(home / "hf")
+    ok("hf-to-megatron", input_dir=home / "hf", output_dir=home / "run")
+    ok("convert", home / "run", home / "out")
+    torch.testing.assert_close(logits(home / "out"), logits(home / "hf"), atol=1e-5, rtol=0)
+    return config_in(home / "out")
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "deepseek_v32", "glm_moe_dsa"])
+def test_an_import_in_slimes_layout_comes_back_but_a_run_without_its_keys_asks_for_the_origin(name, tmp_path):
+    there_and_back(MODELS[name], tmp_path)
+
+    common = torch.load(tmp_path / "run/release/common.pt", weights_only=False)
+    args = {key: value for key, value in vars(common["args"]).items() if key != "hf_config_keys"}
+    torch.save(common | {"args": argparse.Namespace(**args)}, tmp_path / "run/release/common.pt")
+    assert_refused(cli("convert", tmp_path / "run", tmp_path / "again"), "its args do not give", "--origin-hf-dir")
+    ok("convert", tmp_path / "run", tmp_path / "again", origin_hf_dir=tmp_path / "hf")
+
+
+_SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "first_k_dense_replace": 1}
+_HALF_ROTARY = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}}
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "keys"),
+    [
+        ("deepseek_v3", {}, _SIGMOID),
+        ("deepseek_v32", {}, _SIGMOID),
+        ("minimax_m2", _HALF_ROTARY, {"scoring_func": "sigmoid", "use_routing_bias": True, "rotary_dim": 8}),
+    ],
+)
+def test_the_config_has_the_keys_from_which_servers_build_the_model(name, sizes, keys, tmp_path):
+    config = there_and_back(replace(MODELS[name], sizes=MODELS[name].sizes | sizes), tmp_path)
+    assert {key: config.get(key) for key in keys} == keys

@@ -201,11 +201,6 @@ def test_a_model_that_its_config_does_not_describe_is_refused(hf, tmp_path, conf
     assert_refused(cli("hf-to-megatron", input_dir=hf("llama", config, edit), output_dir=tmp_path / "out"), mention)
 
 
-def test_what_the_flags_cannot_say_gets_a_warning(hf, tmp_path):
-    source = hf("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}})
-    assert "dynamic rotary scaling" in ok("hf-to-megatron", input_dir=source, output_dir=tmp_path / "out").err
-
-
 def test_old_rotary_buffers_and_a_second_copy_of_tied_embeddings_are_left_out(hf, tmp_path):
     def older(tensors):
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()

@@ -5,7 +5,6 @@ import os
 import shlex
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -29,8 +28,9 @@ EVERY = {**BRIDGED, **MODELS}
 
 
 def printed(origin, out, **flags):
-    result = ok("hf-to-megatron", input_dir=origin, output_dir=out, **flags)
-    return shlex.split(result.out[result.out.index("  --") :].replace("\\\n", " ")), result.err
+    is_incomplete = origin.parent.name in ("ernie4_5_moe", "exaone_moe")
+    text = ok("hf-to-megatron", input_dir=origin, output_dir=out, allow_incomplete_flags=is_incomplete, **flags).out
+    return shlex.split(text[text.index("  --") :].replace("\\\n", " ")), text
 
 
 def _tasks(name, home):
@@ -43,8 +43,8 @@ def _tasks(name, home):
         words, _ = printed(home / "hf", home / "save", **degree)
         yield "save", [*words, "--save", str(home / "saved"), "--save-interval", "1"]
     goal = "keys" if name in BY_KEYS else "parse"
-    words, warnings = printed(home / "hf", home / goal)
-    yield goal, [*words, *(_A_MODEL.split() if "only Megatron-Bridge builds" in warnings else ())]
+    words, text = printed(home / "hf", home / goal)
+    yield goal, [*words, *(_A_MODEL.split() if "which alone builds" in text else ())]
 
 
 _A_MODEL = "--num-layers 2 --hidden-size 32 --num-attention-heads 4 --max-position-embeddings 8 --vocab-size 9"
@@ -96,7 +96,8 @@ def test_the_model_that_the_flags_build_loads_and_gives_transformers_logits(root
 def test_what_megatron_loads_and_saves_again_is_the_model(root, name, tmp_path):
     home = root / name
     result(home, "save")
-    ok("megatron-to-hf", load=home / "saved", hf_checkpoint=home / "hf", output_dir=tmp_path / "out")
+    flags = {"output_dir": tmp_path / "out", "allow_origin_mismatch": name == "ernie4_5_moe"}
+    ok("megatron-to-hf", load=home / "saved", hf_checkpoint=home / "hf", **flags)
     assert_same_values(hf_weights(tmp_path / "out"), hf_weights(home / "hf"))
 
 
@@ -105,28 +106,3 @@ def test_megatron_looks_for_numbered_keys_where_we_write_them(root, name):
     wanted = {key for key in result(root / name, "keys") if ".mlp." in key and "_extra_state" not in key}
     written = FileSystemReader(root / name / "keys" / "release").read_metadata().state_dict_metadata
     assert wanted and wanted <= written.keys()
-
-
-def test_latent_attention_with_full_rank_queries_is_warned_of_the_norm_that_megatron_would_add(tmp_path):
-    MODELS["kimi_k2"].save(tmp_path / "hf")
-    assert "puts a norm into linear_q_proj" in printed(tmp_path / "hf", tmp_path / "run")[1]
-
-
-def test_a_dense_mtp_layer_after_experts_is_warned_of(tmp_path):
-    for name in ("exaone_moe", "hy_v3"):
-        BRIDGED[name].save(tmp_path / name)
-        warnings = printed(tmp_path / name / "hf", tmp_path / name / "run")[1]
-        assert ("leave out --mtp-num-layers" in warnings) == (name == "exaone_moe")
-
-
-def test_a_default_that_older_parsers_have_no_flag_for_is_left_unsaid(tmp_path):
-    for length in (4096, 2048):
-        rotary = MODELS["deepseek_v3"].sizes["rope_parameters"] | {"original_max_position_embeddings": length}
-        sizes = MODELS["deepseek_v3"].sizes | {"rope_parameters": rotary | {"beta_fast": 16.0}}
-        replace(MODELS["deepseek_v3"], sizes=sizes).save(tmp_path / f"hf {length}")
-
-        words, warnings = printed(tmp_path / f"hf {length}", tmp_path / f"run {length}")
-
-        assert ("--original-max-position-embeddings" in words) == (length != 4096)
-        assert ("0.19 and earlier reject" in warnings) == (length != 4096)
-        assert "--beta-fast" not in words and "no flag for this model's beta_fast" in warnings

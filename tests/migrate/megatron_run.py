@@ -143,7 +143,8 @@ class Run:
             lr_decay_steps=400,
             wd_incr_steps=400,
             lr_decay_style=flags.get("lr_decay_style", "linear"),
-            use_checkpoint_opt_param_scheduler=True,
+            use_checkpoint_opt_param_scheduler=not flags.get("override_opt_param_scheduler"),
+            override_opt_param_scheduler=bool(flags.get("override_opt_param_scheduler")),
         )
 
     def _model(self, turn):

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +13,9 @@ from ckptjobs import jobs
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.execute import Context
 from ckptjobs.formats import dcp_writer
-from tests.helpers import assert_refused, cli, ok, save_dcp, tiny_model
+from tests.helpers import assert_refused, assert_same_tensors, cli, ok, save_dcp, tiny_model
 from tests.megatron.models import MODELS
+from tests.megatron.test_packed_experts import interleave
 from tests.megatron.trainer import printed_flags
 from tests.megatron.writer import save_megatron
 from tests.migrate import adam
@@ -104,11 +107,131 @@ def test_a_frozen_parameter_keeps_its_values_and_gets_no_state(paths, tmp_path):
     flags = paths(model)
     nested(model, optimizer, flags["input_dir"])
 
-    ok("migrate", **flags, to="dcp")
+    assert "with model.layers.1.self_attn.k_proj.weight frozen" in ok("migrate", **flags, to="dcp").out
 
     adam.assert_resumes_as(tmp_path / "out", model, optimizer, partly_frozen(2))
-    result = ok("migrate", **flags | {"output_dir": tmp_path / "megatron"}, to="megatron")
-    assert "that decoder.layers.1.self_attention.linear_qkv.weight had no state" in result.out
+    flags |= {"output_dir": tmp_path / "megatron", "to": "megatron"}
+    frozen = "the freezing of decoder.layers.1.self_attention.linear_qkv.weight"
+    assert_refused(cli("migrate", **flags), frozen, "--allow-hyperparameter-changes")
+    assert frozen in ok("migrate", **flags, allow_hyperparameter_changes=True).out
+
+
+@pytest.mark.parametrize(
+    ("kind", "norms", "mention"),
+    [
+        (torch.optim.AdamW, {"weight_decay": 0.0, "lr": 0.5}, "lr 0.5"),
+        (torch.optim.AdamW, {}, "weight_decay 0.07"),
+        (torch.optim.Adam, {"weight_decay": 0.0}, "as a part of the gradient"),
+    ],
+)
+def test_another_next_step_is_refused_for_megatron_and_fsdp_takes_the_same_one(paths, tmp_path, kind, norms, mention):
+    def built(model, kind):
+        groups = [{"params": [param for param in model.parameters() if param.ndim == axes]} for axes in (2, 1)]
+        return kind([groups[0], groups[1] | norms], **adam.SETTINGS)
+
+    model, other = new(), new(seed=2)
+    optimizer, flags = adam.step_towards_zero(built(model, kind)), paths(model)
+    nested(model, optimizer, flags["input_dir"])
+
+    assert_refused(cli("migrate", **flags, to="megatron"), mention, "--allow-hyperparameter-changes")
+    assert not (tmp_path / "out").exists()
+
+    advised = getattr(torch.optim, re.search(r"torch\.optim\.(\w+)", ok("migrate", **flags, to="dcp").out)[1])
+    resumed = adam.resume(other, built(other, advised), tmp_path / "out")
+    assert_same_tensors(
+        *(adam.tensors_of(m, adam.step_towards_zero(o)) for m, o in ((other, resumed), (model, optimizer)))
+    )
+
+
+def test_an_optimizer_that_was_built_from_named_parameters_resumes(paths, tmp_path):
+    def built(model):
+        return torch.optim.AdamW([{"params": model.named_parameters(), "milestones": [3, 9]}], **adam.SETTINGS)
+
+    model, other = new(), new(seed=2)
+    optimizer, flags = adam.step_towards_zero(built(model)), paths(model)
+    nested(model, optimizer, flags["input_dir"])
+
+    ok("migrate", **flags, to="dcp")
+
+    resumed = adam.resume(other, built(other), tmp_path / "out")
+    assert_same_tensors(adam.tensors_of(other, resumed), adam.tensors_of(model, optimizer))
+    assert resumed.param_groups[0]["param_names"] == optimizer.param_groups[0]["param_names"]
+
+
+def test_in_and_out_suffice_and_the_run_stays_with_its_trainer_unless_told(paths, tmp_path):
+    model, optimizer = trained(new())
+    origin = paths(model)["origin_hf_dir"]
+    nested(model, optimizer, tmp_path / "run")
+
+    ok("migrate", tmp_path / "run", tmp_path / "fsdp", origin_hf_dir=origin)
+    ok("migrate", tmp_path / "run", tmp_path / "megatron", origin_hf_dir=origin, target_tp=2)
+    ok("migrate", tmp_path / "megatron", tmp_path / "again")
+    ok("migrate", tmp_path / "again", tmp_path / "back", origin_hf_dir=origin, to="dcp")
+
+    assert json.loads(ok("inspect", tmp_path / "again", json=True).out)["tp"] == 2
+    for folder in ("fsdp", "back"):
+        adam.assert_resumes_as(tmp_path / folder, model, optimizer, new(seed=2))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("own", "last_rate"), [({}, 4e-3), ({"lr_decay_style": "cosine", "min_lr": 1e-4}, 1e-4)])
+def test_the_printed_flags_hold_the_rate_and_a_schedule_after_them_takes_effect(paths, tmp_path, own, last_rate):
+    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+    model, optimizer = trained(new())
+    nested(model, optimizer, tmp_path / "run")
+    flags = printed_flags(ok("migrate", **paths(model), to="megatron", consumed_samples=4).out) | own
+    saved = torch.load(tmp_path / "out/iter_0000003/common.pt", weights_only=False)
+    loaded = SimpleNamespace(param_groups=saved["optimizer"]["optimizer"]["param_groups"])
+
+    schedule = OptimizerParamScheduler(
+        loaded,
+        init_lr=0.0,
+        max_lr=flags["lr"],
+        min_lr=flags.get("min_lr", 0.0),
+        lr_warmup_steps=0,
+        lr_decay_steps=100,
+        lr_decay_style=flags.get("lr_decay_style", "linear"),
+        wd_incr_steps=100,
+        start_wd=flags["weight_decay"],
+        end_wd=flags["weight_decay"],
+        wd_incr_style="constant",
+        use_checkpoint_opt_param_scheduler="use_checkpoint_opt_param_scheduler" in flags,
+        override_opt_param_scheduler="override_opt_param_scheduler" in flags,
+    )
+    schedule.load_state_dict(saved["opt_param_scheduler"])
+    schedule.step(96)
+
+    assert [group["lr"] for group in loaded.param_groups] == pytest.approx([last_rate] * 2)
+
+
+@pytest.mark.parametrize("rows", ["halves", "interleaved"])
+def test_a_run_with_interleaved_gate_and_up_rows_moves(paths, tmp_path, rows):
+    model, optimizer = trained(tiny_model("qwen3_moe", 0, torch.float32, **_MOE | {"moe_intermediate_size": 16}))
+    flags, slots = paths(model), {}
+    as_saved = interleave if rows == "interleaved" else lambda *_: None
+    for slot, kind in {"master": "param", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}.items():
+
+        def keep(state, rank, kind=kind):
+            as_saved(state, rank)
+            slots.update({f"optimizer.state.{kind}.{key}": tensor for key, tensor in state["model"].items()})
+
+        save_megatron(slot_as_model(model, optimizer, slot), tmp_path / slot, edit=keep)
+
+    def with_slots(state, rank):
+        as_saved(state, rank)
+        state["model"].update(slots)
+
+    common = {"optimizer": {"optimizer": {"param_groups": groups_of(optimizer)}}, "checkpoint_version": 3.1}
+    saved = {"args": {"moe_mlp_glu_interleave_size": 4}, "common": common, "edit": with_slots}
+    save_megatron(copy.deepcopy(model).bfloat16(), flags["input_dir"], **saved)
+    assert_refused(cli("migrate", **flags, to="dcp"), "--glu-rows")
+
+    ok("migrate", flags["input_dir"], tmp_path / "wider", target_tp=2, glu_rows=rows)
+
+    for source in (flags["input_dir"], tmp_path / "wider"):
+        ok("migrate", **flags | {"input_dir": source}, to="dcp", glu_rows=rows, force=True)
+        adam.assert_resumes_as(tmp_path / "out", model, optimizer, type(model)(model.config))
 
 
 def test_groups_that_megatron_cannot_say_are_named_and_diff_shows_them(paths, tmp_path):
@@ -119,7 +242,7 @@ def test_groups_that_megatron_cannot_say_are_named_and_diff_shows_them(paths, tm
     flags = paths(model)
     nested(model, adam.step_towards_zero(optimizer), flags["input_dir"])
 
-    result = ok("migrate", **flags, to="megatron", consumed_samples=64)
+    result = ok("migrate", **flags, to="megatron", consumed_samples=64, allow_hyperparameter_changes=True)
 
     assert "lr 0.5 for decoder.layers.0.self_attention.linear_qkv.weight" in result.out
     assert "weight_decay 0.07 for decoder." in result.out and "consumed samples" not in result.out

@@ -49,7 +49,7 @@ def _with_logits(model, root, name):
     return model
 
 
-def save_olmo_core(root, name, **kind):
+def save_olmo_core(root, name, change=lambda config: None, **kind):
     from olmo_core.distributed.checkpoint import save_model_and_optim_state
     from olmo_core.nn.feed_forward import FeedForwardConfig
     from olmo_core.nn.transformer import TransformerConfig
@@ -65,9 +65,21 @@ def save_olmo_core(root, name, **kind):
         feed_forward=FeedForwardConfig(hidden_size=SIZES["inner"], bias=False),
         **kind,
     )
+    change(config)
     model, save = _with_logits(config.build(), root, name), root / name / "step20"
     save_model_and_optim_state(save / "model_and_optim", model, torch.optim.AdamW(model.parameters()))
     (save / "config.json").write_text(json.dumps({"model": config.as_config_dict()}))
+
+
+def _as_olmo_3(config):
+    """A window in the first layer, and YaRN in the second."""
+    from olmo_core.nn.attention import SlidingWindowAttentionConfig
+    from olmo_core.nn.rope import YaRNRoPEScalingConfig
+
+    config.block.sequence_mixer.sliding_window = SlidingWindowAttentionConfig([4, -1], False, False)
+    scaled = config.block.copy()
+    scaled.sequence_mixer.rope.scaling = YaRNRoPEScalingConfig(factor=4.0, old_context_len=16)
+    config.block_overrides = {1: scaled}
 
 
 def save_torchtune(root, name, build):
@@ -90,12 +102,17 @@ def save_torchtune(root, name, build):
 
 def main(root):
     sys.meta_path.insert(0, _Absent())
+    from olmo_core.nn.rope import StepwiseRoPEScalingConfig
     from olmo_core.nn.transformer import TransformerBlockType
     from torchtune.models import llama3, mistral, qwen2
 
     save_olmo_core(root, "olmo-core-llama")
     save_olmo_core(root, "olmo-core-olmo2", qk_norm=True, block_name=TransformerBlockType.reordered_norm)
     save_olmo_core(root, "olmo-core-qwen3", qk_norm=True, use_head_qk_norm=True)
+    save_olmo_core(root, "olmo3", _as_olmo_3, qk_norm=True, block_name=TransformerBlockType.reordered_norm)
+    save_olmo_core(root, "stepwise", rope_scaling=StepwiseRoPEScalingConfig(factor=4.0, old_context_len=16))
+    save_olmo_core(root, "clipped", lambda config: setattr(config.block.sequence_mixer, "clip_qkv", 0.5))
+    save_olmo_core(root, "scaled", lambda config: setattr(config, "embed_scale", 2.0))
     save_torchtune(root, "torchtune-llama", llama3.llama3)
     save_torchtune(root, "torchtune-mistral", mistral.mistral)
     save_torchtune(root, "torchtune-qwen2", qwen2.qwen2)

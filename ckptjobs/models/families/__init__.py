@@ -8,10 +8,10 @@ from typing import Any
 from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.sources import SourceFile
-from ckptjobs.models import yaml_text
+from ckptjobs.models import misspellings, yaml_text
 from ckptjobs.models.config import Config
 from ckptjobs.models.family import Family
-from ckptjobs.models.family_file import family_from, listed
+from ckptjobs.models.family_file import VERSION, family_from, listed, version_of
 from ckptjobs.models.yaml_text import Table
 
 START_A_FAMILY = (
@@ -66,12 +66,27 @@ def from_file(path: Path) -> Family:
     """A user's own family."""
     if not storage.is_file(path):
         raise Refusal(path, "there is no such file", "`ckptjobs families NAME` prints a family to start from.")
-    return _extended(yaml_text.parse(SourceFile(path).whole(yaml_text.MOST_BYTES), str(path)))
+    data = yaml_text.parse(SourceFile(path).whole(yaml_text.MOST_BYTES), str(path))
+    version_of(data)  # before anything else, as a later format may have any keys
+    family = _extended(data)
+    misspellings.require_known_entries(family, _vocabulary())
+    return family
+
+
+@functools.cache
+def _vocabulary() -> misspellings.Vocabulary:
+    return misspellings.Vocabulary.of([shipped(name) for name in model_types()])
+
+
+def require_known_keys(own: Family, config: Config | None) -> None:
+    """Refuse a user's formula that reads a key which is not there. `config` is None for a run with no origin."""
+    misspellings.require_known_keys(own, config, _vocabulary())
 
 
 def as_yaml(family: Family) -> str:
     """All of it in one text, which `from_file` takes."""
-    return yaml_text.dump({key: value for key, value in family.data.items() if key != "extends"})
+    entries = {key: value for key, value in family.data.items() if key != "extends"}
+    return yaml_text.dump({"version": str(VERSION), **entries})
 
 
 def named(kind: object, where: str) -> Family:
@@ -84,4 +99,7 @@ def named(kind: object, where: str) -> Family:
 def family_of(config: Mapping[str, Any], where: str, own: Family | None = None) -> tuple[Family, Config]:
     """A user's `own` family holds whatever the config's `model_type`."""
     family = own or named(config.get("model_type"), where)
-    return family, Config(config, where, family.sections)
+    keys = Config(config, where, family.sections)
+    if own:
+        require_known_keys(own, keys)
+    return family, keys

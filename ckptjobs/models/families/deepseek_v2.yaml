@@ -12,6 +12,10 @@ values:
   grouped_routing: topk_method == 'group_limited_greedy'
 settings:
   moe_router_pre_softmax: true
+server_keys:
+  scoring_func: "'softmax'"
+  topk_method: "'greedy'"
+  moe_layer_freq: 1
 beyond_flags:
   normalised router scores: norm_topk_prob
   choice of groups by their best expert: grouped_routing and moe_router_topk // moe_router_group_topk > 1

@@ -11,3 +11,6 @@ defaults:
   routed_scaling_factor: 2.5
   n_group: 8
   topk_group: 4 if grouped_routing else 1
+server_keys:
+  first_k_dense_replace: index(moe_layer_freq, 1)
+  moe_layer_freq: 1

@@ -20,6 +20,7 @@ settings:
   dsa_indexer_topk: count(index_topk) if own_indexer else null
   dsa_indexer_rope_interleaved: false if own_indexer else null
   dsa_indexer_topk_freq: 1 if own_indexer else null
+saved_keys: [index_n_heads, index_head_dim, index_topk]
 limits:
   an older megatron-core trained the indexer with its rotary rows last, and no rule of ours reorders those: old_indexer
 places:

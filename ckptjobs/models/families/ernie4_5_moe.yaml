@@ -2,7 +2,7 @@ name: ERNIE 4.5 MoE
 model_type: ernie4_5_moe
 architecture: Ernie4_5_MoeForCausalLM
 built_by: ernie45_decoder_block_spec
-caveat: Megatron scores this family's experts by a sigmoid and transformers by a softmax, so their logits differ
+caveat: Megatron's router scores experts by a sigmoid and transformers' by a softmax, which only Megatron-Bridge 0.8 and later corrects
 extends: [parts/attention, parts/rotary, parts/swiglu, parts/shared_experts, parts/sigmoid_router]
 defaults:
   num_experts_per_tok: removed
@@ -21,6 +21,7 @@ settings:
   moe_layer_freq: both(both(from_layer(moe_layer_start_index), every(moe_layer_interval)), flipped(past_the_last))
   moe_router_topk: count(moe_k)
   moe_shared_expert_intermediate_size: moe_num_shared_experts * moe_ffn_hidden_size or null
+server_keys: removed
 unlisted: use_bias
 modules:
   router_bias:

@@ -15,3 +15,4 @@ settings:
   dsa_indexer_rope_interleaved: true if own_indexer else null
   dsa_indexer_topk_freq: period if own_indexer else null
   dsa_indexer_skip_topk_offset: index_skip_topk_offset if own_indexer else null
+saved_keys: [index_n_heads, index_head_dim, index_topk, index_topk_freq, index_skip_topk_offset, indexer_types]

@@ -14,6 +14,11 @@ settings:
   window_size: removed
   qk_layernorm: true
   spec: ["'slime_plugins.models.minimax_m2'", "'get_minimax_m2_layer_spec'"]
+server_keys:
+  topk_method: removed
+  use_routing_bias: true
+  use_qk_norm: true
+  rotary_dim: int(kv_channels * rotary_percent)
 modules:
   qk_norms:  # over all heads at once
     megatron: self_attention.

@@ -59,9 +59,9 @@ class DeepSpeedCheckpoint(Checkpoint):
     @cached_property
     def _module(self) -> dict[str, Lazy]:
         """The state dict in the training dtype, as far as the model files hold it."""
-        module = self._model.tensors("module")
-        if not self._tag.is_stage_3:
-            return module
+        module = self._model.module()
+        if not self._tag.is_stage_3:  # a wrapper's state dict may lack the frozen parameters, which are whole here
+            return module | {name: t for name, t in self._model.tensors(_FRAGMENTS).items() if name not in module}
         buffers = self._model.buffers()
         whole = {name: tensor for name, tensor in module.items() if tensor.nbytes or name in buffers}
         return whole | self._frozen_at_stage_3()

@@ -1,7 +1,8 @@
 """A `model_states.pt`: the run's facts, the state dict in the training dtype, and the order of the flat buffers."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,18 @@ def unsupported(where: Path, what: str, sign: str) -> Refusal:
 
 def parallelism(where: Path, kind: str, sign: str) -> Refusal:
     return unsupported(where, f"DeepSpeed's {kind} parallelism", sign)
+
+
+def _left_out_prefix(keys: Collection[str], names: Collection[str]) -> str:
+    """What the `names` of parameters begin with, and their `keys` in the state dict do not."""
+    unknown = set(keys).difference(names)
+    prefixes = Counter(
+        name[: dot + 1]
+        for name in sorted(set(names).difference(keys))
+        for dot, letter in enumerate(name)
+        if letter == "." and name[dot + 1 :] in unknown
+    )
+    return max(prefixes, key=prefixes.__getitem__, default="")
 
 
 class ModelFile:
@@ -105,6 +118,16 @@ class ModelFile:
                 raise torch_file.unknown_class(self.path, name, value)
         return {name: value for name, value in saved.items() if isinstance(value, Lazy)}
 
+    def module(self) -> dict[str, Lazy]:
+        """The state dict under the parameters' own names. A wrapper, as for a value head, may shorten its keys."""
+        saved = self.tensors("module")
+        trained = [name for group in self.groups() for name in group] if self.has_masters else []
+        if not trained:
+            return saved
+        names = {*trained, *self.frozen(), *self.buffers()}
+        prefix = _left_out_prefix(saved, names)
+        return {key if key in names else prefix + key: tensor for key, tensor in saved.items()}
+
     def groups(self) -> list[Shapes]:
         """The parameters of each flat buffer, in its order."""
         groups = self.tree.get("param_shapes")
@@ -133,7 +156,7 @@ class ModelFile:
         shared = self._by_name(self.tree.get("shared_params"), "shared_params")
         ties = {name: kept.replace(_WRAPPER, "") for name, kept in shared.items() if type(kept) is str}
         first_names: dict[Lazy, str] = {}
-        for name, tensor in self.tensors("module").items():  # DeepSpeed misses a module that has two names
+        for name, tensor in self.module().items():  # DeepSpeed misses a module that has two names
             if tensor.nbytes and first_names.setdefault(tensor, name) != name:
                 ties.setdefault(name, first_names[tensor])
         return ties

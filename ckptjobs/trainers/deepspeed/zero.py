@@ -101,7 +101,7 @@ class ZeroFiles(OptimizerSource):
 
     def _require_own_masters(self, layouts: Sequence[EndToEnd], model: ModelFile) -> None:
         """The model file has the whole weights, so a few values show a file of another run or another rank."""
-        masters, weights = self.tensors(MASTER), model.tensors("module")
+        masters, weights = self.tensors(MASTER), model.module()
         foreign = {
             rank
             for layout in layouts

@@ -18,6 +18,7 @@ from ckptjobs.trainers.state import Tensors
 
 _FOLDER = re.compile(r"optim|optimizer(_0)?")
 _GROUP_KEY = re.compile(r"((?:.*?\.)??)param_groups(?:\.(.+)\.([^.]+))?")
+_WRITTEN_ANEW = ("step", "params")
 _BY_NAME = "the weights are the masters, and the moments were saved under their parameters' names"
 
 
@@ -70,9 +71,14 @@ def _saved_groups(stored: dcp.Contents, prefix: str) -> Iterator[tuple[dict[str,
         yield saved, members, "params" not in saved
 
 
+def _is_plain(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(item, int | float | str | None) for item in items)
+
+
 def _group(saved: dict[str, Any], stored: dcp.Contents) -> Group:
-    plain = {key: value for key, value in saved.items() if isinstance(value, int | float | str | None)}
-    return replace(Group.of(saved, stored.folder), others={key: plain[key] for key in plain if key != "step"})
+    others = {key: value for key, value in saved.items() if key not in _WRITTEN_ANEW and _is_plain(value)}
+    return replace(Group.of(saved, stored.folder), others=others)
 
 
 def _by_name(stored: dcp.Contents) -> tuple[dict[str, tuple[dict[str, Any], Group]], list[Group]]:

@@ -59,7 +59,11 @@ MEANINGS: Mapping[str, Meaning] = {
     "linear_num_key_heads": Meaning("the number of key heads of linear attention"),
     "rotary_base": _adjustable("the rotary base"),
     "rope_scaling_factor": _adjustable("the rotary scaling factor"),
-    "rotary_scaling_factor": _adjustable("the YaRN scaling factor"),
+    "rotary_scaling_factor": _adjustable("the YaRN scaling factor", 1),
+    "yarn_original_max_position_embeddings": _adjustable("the length that YaRN scales from", 4096),
+    "yarn_beta_fast": _adjustable("the frequencies that YaRN scales", 32),
+    "yarn_beta_slow": _adjustable("the frequencies that YaRN scales", 1),
+    "yarn_correction_range_round_to_int": _adjustable("the frequencies that YaRN scales", True),
     "yarn_mscale": _adjustable("the scale of attention under YaRN", 1),
     "yarn_mscale_all_dim": _adjustable("the scale of attention under YaRN", 0),
     "use_rope_scaling": _adjustable("whether rotary frequencies are scaled", False),
@@ -95,6 +99,8 @@ _NEGATIONS = {
 }
 """Each flag that turns an argument off -> that argument."""
 FLAG_FOR_FALSE = {name: flag for flag, name in _NEGATIONS.items()}
+_YARN_IF_LATENT = ("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+"""Latent attention has these names for the arguments that otherwise begin with `yarn_`."""
 INTERLEAVE_SIZES = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
 KNOWN = frozenset({*MEANINGS, *_RENAMED, *INTERLEAVE_SIZES, "group_query_attention", "use_rotary_position_embeddings"})
 
@@ -204,8 +210,12 @@ def _positions(args: Args) -> None:
     yarn = args.get("rope_type", "yarn") if latent else args.get("position_embedding_type", "yarn")
     if yarn != "yarn":
         _drop(args, "rotary_scaling_factor", "yarn_", "original_max_position_embeddings", "mscale", "beta_")
-    for name in ("mscale", "mscale_all_dim"):
-        if name in args and not latent:
+    if args.get("experimental_attention_variant") == "dsv4_hybrid":  # its rotation never scales
+        _drop(args, "mscale", "yarn_mscale")
+    for name in args.keys() & _YARN_IF_LATENT:
+        if latent:
+            args[f"yarn_{name}"] = args[name]
+        elif name.startswith("mscale"):
             args.setdefault(f"yarn_{name}", args[name])
 
 

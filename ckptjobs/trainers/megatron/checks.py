@@ -10,6 +10,9 @@ from ckptjobs.models.model import Args
 from ckptjobs.trainers.megatron.arguments import MEANINGS, as_meant
 
 _ROTARY = ("rope", "yarn", "mrope")
+_POSITIONS = ("position_embedding_type", "use_rotary_position_embeddings", "multi_latent_attention")
+SIZES = ("num_layers", "hidden_size", "num_attention_heads")
+"""Every model's arguments have these."""
 
 
 def usual_softmax_scale(args: Args) -> float:
@@ -41,9 +44,30 @@ def shown(value: object) -> str:
     return f"a {type(value).__name__}"
 
 
-def check(given: Mapping[str, Any], expected: Args, where: str, origin: str) -> list[str]:
-    """Refuse what gives the weights another meaning, and list what only the config would have to follow."""
+def _switched_off(given: Mapping[str, Any], args: Args, expected: Args, may_be_whole: bool) -> Args:
+    """The settings that a run did without: those that it saved as None, and those that a whole command line lacks."""
+    is_whole = may_be_whole and given.keys() >= set(SIZES) and not given.keys().isdisjoint(_POSITIONS)
+    scaling = args.get("rope_type" if expected.get("multi_latent_attention") else "position_embedding_type")
+    off = {
+        name: meaning.neutral
+        for name, meaning in MEANINGS.items()
+        if meaning.neutral is not None and (name in given or (is_whole and meaning.adjustable))
+    }
+    if scaling in ("rope", "mrope"):
+        off["rotary_scaling_factor"] = 1
+    if "softmax_scale" in off:
+        off["softmax_scale"] = usual_softmax_scale(expected)
+    return {name: value for name, value in off.items() if name not in args}
+
+
+def check(given: Mapping[str, Any], expected: Args, where: str, origin: str, may_be_whole: bool = True) -> list[str]:
+    """Refuse what gives the weights another meaning, and list what only the config would have to follow.
+
+    Unless `may_be_whole`, an argument that is absent says nothing.
+    """
     args, wanted = as_meant(given), comparable(as_meant(expected))
+    off = _switched_off(given, args, expected, may_be_whole)
+    args |= off
     if wanted.get("attention_output_gate"):
         del wanted["attention_output_gate"]  # an older slime had such gates without the argument, and shapes tell
     if all(side.get("position_embedding_type") in _ROTARY for side in (args, wanted)):
@@ -52,8 +76,9 @@ def check(given: Mapping[str, Any], expected: Args, where: str, origin: str) -> 
     for name, meaning in MEANINGS.items():
         if name not in args or name not in wanted or equal(args[name], wanted[name]):
             continue
-        values = f"{name} is {shown(args[name])} here and {shown(wanted[name])} there"
-        if meaning.adjustable:
+        here = "off" if name in off else shown(args[name])
+        values = f"{name} is {here} here and {shown(wanted[name])} there"
+        if meaning.adjustable or name in off:
             differences.append(values)
         else:
             faults.append(f"{meaning.decides} ({values})")

@@ -7,15 +7,17 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import filterfalse
 from typing import Any
 
-from ckptjobs.core.errors import Refusal, log
+from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import flag
 from ckptjobs.trainers.megatron.arguments import FLAG_FOR_FALSE, KNOWN
 
 # Flags of Megatron and slime that are nearly ours, or nearly one that we check, and yet no misspelling.
 _LOOKALIKES = {"vocab_file", "pad_vocab_size", "num_workers", "ref_ckpt_step", "grpo_iterations", "opd_type"}
-_WITHOUT_FLAG = ("beta_fast", "beta_slow")
+_WITHOUT_FLAG = {"beta_fast": 32, "beta_slow": 1}
+"""Arguments for which Megatron has no flag, and their defaults."""
 _LATE_FLAGS = {"original_max_position_embeddings": 4096}
 """Arguments for which Megatron had no flag up to 0.19, and their defaults."""
+_WHOLE_NUMBERS = ("rotary_seq_len_interpolation_factor",)
 _NUMBER = re.compile(r"-?[0-9.]{1,30}(e[-+]?[0-9]{1,3})?", re.IGNORECASE)
 _PAIR = re.compile(r"-?[0-9]{1,9},-?[0-9]{1,9}")
 _RUN = re.compile(r"\[([0-9]{1,9}(?:,[0-9]{1,9}){0,999})\](?:\*([0-9]{1,3}))?")
@@ -90,17 +92,27 @@ def _split(texts: Iterable[str]) -> dict[str, list[str]]:
     return found
 
 
+def _has_no_flag(name: str, value: object) -> bool:
+    return name in _WITHOUT_FLAG or (name in _WHOLE_NUMBERS and isinstance(value, float) and not value.is_integer())
+
+
+def gaps(args: Mapping[str, Any]) -> list[str]:
+    """The arguments that some Megatron's command line cannot take."""
+    found = []
+    for name, value in args.items():
+        if _has_no_flag(name, value) and value != _WITHOUT_FLAG.get(name):
+            found.append(f"no flag gives {name} the value {value}")
+        elif name in _LATE_FLAGS and value != _LATE_FLAGS[name]:
+            found.append(f"Megatron 0.19 and earlier reject {flag(name)} {value}")
+    return found
+
+
 def _words(name: str, value: object) -> list[str]:
     """What gives Megatron this argument. Nothing, if that is its default."""
     if name in FLAG_FOR_FALSE:
         return [flag(FLAG_FOR_FALSE[name])] if value is False else []
-    if value is None or value is False or value == _LATE_FLAGS.get(name):
+    if value is None or value is False or value == _LATE_FLAGS.get(name) or _has_no_flag(name, value):
         return []
-    if name in _WITHOUT_FLAG:
-        log.warning("Megatron has no flag for this model's %s, which is %s: set it in its config", name, value)
-        return []
-    if name in _LATE_FLAGS:
-        log.warning("Megatron 0.19 and earlier reject %s: there, set it to %s in the model's config", flag(name), value)
     if value is True:
         return [flag(name)]
     if isinstance(value, list) and value and isinstance(value[0], str):

@@ -15,7 +15,7 @@ from ckptjobs.models.model import Args, Model, Tensors
 from ckptjobs.models.moves import shifts_exactly
 from ckptjobs.trainers.adam import WEIGHTS_ALONE, Optimizer
 from ckptjobs.trainers.huggingface.origin import is_derived
-from ckptjobs.trainers.megatron import arguments, checks, interleaving, names
+from ckptjobs.trainers.megatron import arguments, checks, interleaving, names, padding, run_config
 from ckptjobs.trainers.megatron.checkpoint import MegatronFiles, Skip, count_in
 from ckptjobs.trainers.megatron.names import EMBEDDING, OUTPUT
 from ckptjobs.trainers.megatron.optimizer.reading import SavedOptimizer
@@ -105,6 +105,8 @@ def convert(
         vocab_size=vocab_size,
     )
     differences = _require_same_model(checkpoint, weights, model, flags or {})
+    if not vocab_size and EMBEDDING in weights:
+        padding.require_untrained(weights[EMBEDDING], model.args["vocab_size"], checkpoint, origin)
     made = to_hf(model, weights, where, on_disk, "--vocab-size" if vocab_size else origin)
     of_mtp = [move for layer in model.mtp for move in layer]
     mtp = made.keys() & {*model.copies(mtp=True), *(name for move in of_mtp for name in move.hf_shapes)}
@@ -153,10 +155,13 @@ def _require_same_model(
     expected = dict(model.args)
     if OUTPUT in weights and OUTPUT not in model.megatron_shapes:
         del expected["untie_embeddings_and_output_weights"]  # its bits will tell whether it is a copy
-    if model.family.caveat:
-        log.warning("%s", model.family.caveat)
-    differences = checks.check(checkpoint.args, expected, where, origin)
-    differences += checks.check(flags, expected, "the command line", origin)
+    has_args = checkpoint.args.keys() >= set(checks.SIZES)
+    is_bridges = run_config.BUILT_BY in checkpoint.args  # its providers have names of their own for some settings
+    differences = checks.check(checkpoint.args, expected, where, origin, may_be_whole=not is_bridges)
+    differences += checks.check(flags, expected, "the command line", origin, may_be_whole=not has_args)
+    differences += [f"Megatron does not compute its {what}" for what in model.beyond_flags()]
+    if model.family.caveat and not run_config.names_builder(checkpoint.args, model.family.built_by):
+        differences.append(model.family.caveat)
     layers, wanted = names.layer_count(weights), names.layer_count(model.megatron_shapes)
     if layers != wanted:
         cause = f"it has {layers} layers, but {origin} calls for {wanted}"
@@ -219,8 +224,6 @@ def from_hf(
     """`stored` have Hugging Face's names on disk, and must be exactly the tensors that the config describes."""
     model = Model(*family_of(hf_config, where, family), on_disk=stored)
     canonical = to_megatron(model, stored, where)
-    for what in model.beyond_flags():
-        log.warning("the printed flags do not describe the model's %s", what)
     dtype = canonical[EMBEDDING].dtype.name
     args = arguments.as_megatron_takes(model.args)
     args |= {"mtp_num_layers": len(model.mtp) or None, "bf16": dtype == "bfloat16", "fp16": dtype == "float16"}

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from ckptjobs.core.errors import Refusal, log, some
+from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.plan import Plan
 from ckptjobs.core.sources import RESTORE
 from ckptjobs.formats import pickles
@@ -13,7 +14,7 @@ from ckptjobs.models.family import Family
 from ckptjobs.trainers import adam
 from ckptjobs.trainers.agreement import iteration_in
 from ckptjobs.trainers.huggingface.export import Export
-from ckptjobs.trainers.megatron import flags, huggingface, names, writer
+from ckptjobs.trainers.megatron import flags, huggingface, interleaving, model_flags, names, without_origin, writer
 from ckptjobs.trainers.megatron.checkpoint import Degrees, Format, Target, count_in
 from ckptjobs.trainers.megatron.optimizer import writing
 from ckptjobs.trainers.megatron.optimizer.reading import SavedOptimizer
@@ -37,6 +38,10 @@ class Layout:
     ep: int | None = None
     layers: Layers | None = None
     family: Family | None = None
+    glu_rows: interleaving.GluRows | None = None
+    """How the source saved its gate and up rows."""
+    allow_incomplete_flags: bool = False
+    allow_hyperparameter_changes: bool = False
 
     def degrees(self, tensors: Iterable[str], old: Degrees | None = None) -> Degrees:
         """TP cuts experts too, unless the source kept them whole or they have biases, which Megatron cannot cut."""
@@ -52,9 +57,11 @@ class Layout:
 
     def resuming(self, plan: Plan, training: Training, lead: str, args: Mapping[str, Any]) -> Plan:
         """The plan, with what was carried and how to go on, for the user and for the receipt."""
+        adam.require_no_changes(training.changes, plan.source.path, self.allow_hyperparameter_changes)
+        left_behind = [*training.left_behind, *training.changes]
         resume = flags.command_line({**args, **training.flags, "load": self.folder, "no_load_rng": True})
-        account = adam.account(training.optimizer, training.left_behind, " ".join(resume.replace("\\\n", "").split()))
-        advice = f"{adam.report(training.optimizer, training.left_behind)}\n{lead}\n{resume}"
+        account = adam.account(training.optimizer, left_behind, " ".join(resume.replace("\\\n", "").split()))
+        advice = f"{adam.report(training.optimizer, left_behind)}\n{lead}\n{resume}"
         return replace(plan, details={**plan.details, **account}, advice=advice)
 
 
@@ -68,33 +75,20 @@ def _imported(model: Export, layout: Layout) -> tuple[huggingface.Imported, Targ
     return imported, Target(layout.format or "torch_dist", degrees, spelling, family=imported.model.family)
 
 
-def _model_flags(imported: huggingface.Imported) -> Mapping[str, Any]:
-    """There are none for a model that only Bridge builds: the parser would reject them, or build another model."""
-    if any("Megatron-Bridge" in what for what in imported.model.beyond_flags()):
-        return {}
-    if imported.args.get("multi_latent_attention") and not imported.args.get("q_lora_rank"):
-        log.warning(
-            "from 0.19 on, Megatron's command line puts a norm into linear_q_proj that this model lacks, "
-            "and then cannot load it. Train it with Megatron-Bridge or an earlier Megatron"
-        )
-    last = f"decoder.layers.{names.layer_count(imported.tensors) - 1}."
-    routed = [name for name in imported.tensors if names.is_routed(name)]
-    sparse = {prefix for prefix in (last, "mtp.") for name in routed if name.startswith(prefix)}
-    if imported.args.get("mtp_num_layers") and sparse == {last}:
-        log.warning(
-            "Megatron's command line gives the multi-token-prediction layer experts that this model lacks, "
-            "and then cannot load it. Train it with Megatron-Bridge, or leave out --mtp-num-layers"
-        )
-    return imported.args
+def _saved_args(imported: huggingface.Imported) -> dict[str, Any]:
+    keys = imported.model.saved_keys()
+    return {**huggingface.ALWAYS_SAVED, **imported.args, **({without_origin.SAVED_KEYS: keys} if keys else {})}
 
 
 def plan(model: Export, layout: Layout) -> Plan:
     """A `release` checkpoint, which training starts from."""
     origin = model.origin
     imported, target = _imported(model, layout)
-    written = writer.write(imported.tensors, huggingface.ALWAYS_SAVED | imported.args, target, Path(origin.name))
-    advice = layout.advice("Train it with these flags:", {**_model_flags(imported), **written.layout})
-    details = model.details | huggingface.computed(imported.model, model.state.weights, to_megatron=True)
+    written = writer.write(imported.tensors, _saved_args(imported), target, Path(origin.name))
+    built = model_flags.of(imported, layout.allow_incomplete_flags)
+    advice = layout.advice(f"Train it with {built.trainer}:", {**built.args, **written.layout})
+    computed = huggingface.computed(imported.model, model.state.weights, to_megatron=True)
+    details = model.details | built.details | computed
     return Plan(model.source, written.units, writer.FILES, [origin.folder], details, advice)
 
 
@@ -108,10 +102,12 @@ def plan_with_optimizer(model: Export, layout: Layout, samples: int | None) -> P
     training = writing.made(optimizer if samples is None else replace(optimizer, samples=samples), target.degrees)
     target = replace(target, iteration=optimizer.step, common=training.common, slots=training.slots)
     dtype = pickles.named("torch", imported.tensors[names.EMBEDDING].dtype.name)
-    args = {**huggingface.ALWAYS_SAVED, **imported.args, **training.args, "params_dtype": dtype}
+    args = {**_saved_args(imported), **training.args, "params_dtype": dtype}
     written = writer.write(imported.tensors, args, target, Path(origin.name))
-    made = Plan(model.source, written.units, writer.FILES, [origin.folder], model.details)
-    return layout.resuming(made, training, "Resume with these flags:", {**_model_flags(imported), **written.layout})
+    built = model_flags.of(imported, layout.allow_incomplete_flags)
+    made = Plan(model.source, written.units, writer.FILES, [origin.folder], model.details | built.details)
+    lead = f"The flags hold the rate where it was. Put those of your schedule after them.\nResume with {built.trainer}:"
+    return layout.resuming(made, training, lead, {**built.args, **written.layout})
 
 
 def _require_whole(tensors: Tensors, args: Mapping[str, Any], folder: Path) -> None:
@@ -131,13 +127,15 @@ def _require_whole(tensors: Tensors, args: Mapping[str, Any], folder: Path) -> N
 
 def _resharded(checkpoint: MegatronCheckpoint, layout: Layout) -> tuple[Tensors, Target]:
     files, save = checkpoint.files, checkpoint.save
-    tensors = files.weights(layout.family)
+    tensors = files.weights_as_saved(lambda name: False, layout.family, files.args)
     _require_whole(tensors, files.args, save.folder)
     spelling = files.spelling()
     transformer_engine = layout.layers != "local"
     if layout.layers and spelling.transformer_engine != transformer_engine:
         spelling = replace(spelling, transformer_engine=transformer_engine, grouped=transformer_engine)
     common = {key: files.common[key] for key in _KEPT if key in files.common}
+    if interleaving.is_in_args(files) and "checkpoint_version" in files.common:  # it tells the order of the rows
+        common["checkpoint_version"] = files.common["checkpoint_version"]
     return tensors, Target(
         layout.format or ("legacy" if files.format == "legacy" else "torch_dist"),
         layout.degrees(tensors, files.degrees),
@@ -151,6 +149,7 @@ def _resharded(checkpoint: MegatronCheckpoint, layout: Layout) -> tuple[Tensors,
 def reshard(checkpoint: MegatronCheckpoint, layout: Layout) -> Plan:
     """The same weights, iteration and `args` at other degrees. It needs no origin, and so no known family."""
     tensors, target = _resharded(checkpoint, layout)
+    tensors = interleaving.for_degrees(tensors, checkpoint.files, layout.glu_rows, target.degrees)
     written = writer.write(tensors, checkpoint.files.args, target, checkpoint.save.folder)
     advice = layout.advice("Load it with the model's flags and these:", written.layout)
     return Plan(checkpoint.save.source, written.units, writer.FILES, advice=advice)
@@ -160,11 +159,12 @@ def reshard_with_optimizer(checkpoint: MegatronCheckpoint, layout: Layout) -> Pl
     """`reshard` to torch_dist, with the optimizer, its schedule and the count of samples."""
     source = SavedOptimizer(checkpoint.files)
     tensors, target = _resharded(checkpoint, replace(layout, format="torch_dist"))
-    training = writing.kept(source, source.read(tensors, layout.family), target.degrees)
+    reordered = partial(interleaving.for_degrees, files=source.files, stated=layout.glu_rows, degrees=target.degrees)
+    training = writing.kept(source, source.read(tensors, layout.family).rearranged(reordered), target.degrees)
     target = replace(target, common={**target.common, **training.common}, slots=training.slots)
     if target.iteration == "release":  # from which Megatron loads no optimizer
         target = replace(target, iteration=training.optimizer.step)
-    written = writer.write(tensors, {**source.args, **training.args}, target, checkpoint.save.folder)
+    written = writer.write(reordered(tensors), {**source.args, **training.args}, target, checkpoint.save.folder)
     made = Plan(checkpoint.save.source, written.units, writer.FILES)
     return layout.resuming(
         made, training, "Resume with the run's own flags, and these in place of theirs:", written.layout

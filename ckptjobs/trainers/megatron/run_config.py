@@ -24,6 +24,10 @@ _RENAMED = {
     "yarn_mscale_all_dim": "mscale_all_dim",
     "hybrid_attention_pattern": "window_attn_skip_freq",
 }
+_OFF_IF_UNSET = (
+    *("window_size", "rotary_seq_len_interpolation_factor", "rotary_scaling_factor", "moe_router_num_groups"),
+    *("attn_logit_softcapping", "final_logit_softcapping", "moe_router_topk_scaling_factor"),
+)
 _TANH_GELUS = ("fast_gelu", "gelu_pytorch_tanh", "openai_gelu")
 
 
@@ -43,7 +47,7 @@ def args_beside(folder: Path) -> Args:
     return _as_args({**inner, **model} if isinstance(inner, dict) else model)
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     items = value if isinstance(value, list) else [value]
     return all(isinstance(item, int | float | str) for item in items)
 
@@ -55,7 +59,7 @@ def _name_of(function: object) -> str:
 
 
 def _as_args(settings: Mapping[Any, Any]) -> Args:
-    args = {name: value for name, value in settings.items() if type(name) is str and _is_plain(value)}
+    args = {name: value for name, value in settings.items() if type(name) is str and is_plain(value)}
     for theirs, ours in _RENAMED.items():
         if theirs in args:
             args.setdefault(ours, args[theirs])
@@ -70,7 +74,14 @@ def _as_args(settings: Mapping[Any, Any]) -> Args:
     if isinstance(args.get("rotary_base"), list) and args.get("rope_scaling_factor", 1) != 1:
         args["rotary_seq_len_interpolation_factor"] = args["rope_scaling_factor"]
     args[BUILT_BY] = " ".join(map(_name_of, (settings, settings.get("transformer_layer_spec"))))
-    return args | _activation(settings) | _window_layers(args)
+    unset = {_RENAMED.get(name, name) for name, value in settings.items() if value is None}
+    return dict.fromkeys(unset.intersection(_OFF_IF_UNSET)) | args | _activation(settings) | _window_layers(args)
+
+
+def names_builder(args: Mapping[str, Any], builder: str | None) -> bool:
+    """Whether the run was built by this class or function of Megatron-Bridge."""
+    names = args.get(BUILT_BY)
+    return isinstance(names, str) and builder in names.split()
 
 
 def _activation(settings: Mapping[Any, Any]) -> Args:

@@ -9,17 +9,19 @@ from ckptjobs.core.errors import Refusal, log, natural, some
 from ckptjobs.core.lazy import Lazy
 from ckptjobs.models import outline, solving
 from ckptjobs.models.config import Config
-from ckptjobs.models.families import START_A_FAMILY
+from ckptjobs.models.families import START_A_FAMILY, require_known_keys
 from ckptjobs.models.family import Family
-from ckptjobs.models.formulas import is_constant
 from ckptjobs.models.functions import equal
 from ckptjobs.models.model import Args, Model
 from ckptjobs.models.scope import facts
+from ckptjobs.trainers.agreement import section
 from ckptjobs.trainers.megatron import checks, names, run_config
 from ckptjobs.trainers.megatron.arguments import MEANINGS, as_meant
 from ckptjobs.trainers.megatron.checkpoint import MegatronFiles, Skip, count_in
 
-_NEEDED = ("num_layers", "hidden_size", "num_attention_heads")
+SAVED_KEYS = "hf_config_keys"
+"""The argument in which an import saves its family's `saved_keys`."""
+
 _MEGATRONS_DEFAULTS = {
     "add_bias_linear": True,
     "add_qkv_bias": False,
@@ -54,6 +56,8 @@ class _Trial:
     """What the config cannot express."""
     tensors: list[str] = field(default_factory=list)
     """What does not fit among the tensors."""
+    unknown: list[str] = field(default_factory=list)
+    """Keys of the config that no argument gives."""
 
     model: Model | None = None
 
@@ -83,13 +87,14 @@ def derive_config(
     if names.EMBEDDING not in weights:
         raise Refusal(where, f"it lacks {names.EMBEDDING}", "Only whole language models convert without an origin.")
     if family:
+        require_known_keys(family, None)
         return _accepted(_tried(family, args, given, weights, where), where).result()
 
     candidates = [found.family for found in outline.nearest(weights) if found.family.architecture]
     trials = [_tried(candidate, args, given, weights, where) for candidate in candidates]
     fitting = sorted((trial for trial in trials if trial.misfit() == (0, 0)), key=lambda trial: trial.family.rank)
     if not fitting:
-        _accepted(min(trials, key=_Trial.misfit), where)
+        _accepted(trials[0] if trials[0].unknown else min(trials, key=_Trial.misfit), where)
     chosen = _plainest(fitting, str(args.get(run_config.BUILT_BY, "")), where)
     return chosen.result()
 
@@ -97,7 +102,7 @@ def derive_config(
 def _complete(given: Mapping[str, Any], where: str) -> Args:
     """With Megatron's defaults for the arguments that are absent."""
     stated = as_meant(given)
-    missing = [name for name in _NEEDED if type(stated.get(name)) is not int or stated[name] < 1]
+    missing = [name for name in checks.SIZES if type(stated.get(name)) is not int or stated[name] < 1]
     if missing:
         cause = f"it has no origin, and no saved args or {run_config.FILE} give its {some(missing)}"
         raise Refusal(where, cause, "Name the origin with --origin-hf-dir, or add the model's Megatron flags.")
@@ -128,7 +133,8 @@ def _tried(family: Family, args: Args, given: Mapping[str, Any], weights: Mappin
         cause = f"the config of a {family.name} model cannot be worked out from Megatron's arguments"
         raise Refusal(where, cause, "Name the origin with --origin-hf-dir.")
     patterns, mtp_layers = names.patterns(weights), names.mtp_count(weights)
-    config = solving.config_from(family, args, facts(patterns, argument_names=given))
+    saved = {key: value for key, value in section(dict(given), SAVED_KEYS).items() if run_config.is_plain(value)}
+    config = solving.config_from(family, args, facts(patterns, argument_names=given), saved)
     if mtp_layers:
         config["num_nextn_predict_layers"] = mtp_layers
     dtype = weights[names.EMBEDDING].dtype.name
@@ -143,6 +149,7 @@ def _tried(family: Family, args: Args, given: Mapping[str, Any], weights: Mappin
     except Refusal as refusal:
         trial.settings.append(refusal.cause)
         trial.tensors = [refusal.cause] * len(weights)
+        trial.unknown = [] if saved else [key for key in family.saved_keys if key not in config]
     return trial
 
 
@@ -154,9 +161,7 @@ def _inexpressible(model: Model, args: Args) -> list[str]:
         for name, value in wanted.items()
         if name in args and name not in _OF_THE_LAYOUT and not equal(args[name], value)
     ]
-    for what, condition in model.family.beyond_flags.items():
-        if not is_constant(condition.tree) and condition(model.scope):
-            faults.append(f"a model without its {what(model.scope)}")
+    faults += [f"a model without its {what}" for what in model.beyond_flags()]
     if model.family.unlisted and model.family.unlisted(model.scope):
         faults.append("a bias on only some of its linear layers (add_qkv_bias)")
     return faults
@@ -177,6 +182,9 @@ def _misfits(shapes: Mapping[str, Shape], weights: Mapping[str, Lazy]) -> list[s
 
 def _accepted(trial: _Trial, where: str) -> _Trial:
     kind = trial.family.model_type
+    if trial.unknown:
+        cause = f"a {kind} config has {some(trial.unknown)}, which its args do not give"
+        raise Refusal(where, cause, "Name the origin with --origin-hf-dir.")
     if trial.settings and (not trial.tensors or trial.tensors[0] in trial.settings):
         cause = f"a {kind} config cannot express {'; nor '.join(trial.settings)}"
         raise Refusal(where, cause, f"Name another --model-type, or an origin. {START_A_FAMILY}")

@@ -439,7 +439,7 @@ BRIDGED = {
             _TEXT
             | {"model_type": "ministral3"}
             | {"rms_norm_eps": 1e-5}
-            | _rope(**_MINISTRAL_YARN, original_max_position_embeddings=4, llama_4_scaling_beta=0.1),
+            | _rope(**_MINISTRAL_YARN, original_max_position_embeddings=16384, llama_4_scaling_beta=0.1),
             _TOWER | {"head_dim": 8},
         ),
     ),

@@ -30,6 +30,7 @@ def _task(root, name, degree):
     model, home = BRIDGED[name], root / name / degree
     home.mkdir()
     flags = {"input_dir": root / name / "hf", f"target_{degree}": 2}
+    flags["allow_incomplete_flags"] = name in ("deepseek_v3", "ernie4_5_moe", "exaone_moe")
     if model.layout:
         flags["family"] = home / "family.yaml"
         flags["family"].write_text(yaml.safe_dump({"extends": model.kind, "values": dict.fromkeys(model.layout, True)}))
@@ -91,7 +92,8 @@ def test_the_origin_suffices_without_a_run_config_under_either_naming(root, name
         saved = root / name / BRIDGED[name].degrees[0] / kind
         run = shutil.copytree(saved, tmp_path / kind, ignore=shutil.ignore_patterns("run_config.yaml"))
         origin = root / name / "as transformers saves it"
-        ok("megatron-to-hf", load=run, hf_checkpoint=origin, output_dir=tmp_path / "out", drop="mtp.*", force=True)
+        flags = {"drop": "mtp.*", "force": True, "allow_origin_mismatch": name == "ernie4_5_moe"}
+        ok("megatron-to-hf", load=run, hf_checkpoint=origin, output_dir=tmp_path / "out", **flags)
         assert_same_values(hf_weights(tmp_path / "out"), hf_weights(origin))
 
 
@@ -118,6 +120,7 @@ def _newest(name):
 def test_without_an_origin_the_export_has_the_same_logits(root, name, tmp_path):
     model, home = BRIDGED[name], root / name / BRIDGED[name].degrees[0]
     origin = root / name / "as transformers saves it"
-    assert_same_model_without_origin(home / "our torch_dist", origin, tmp_path / "from args", model_type=model.kind)
+    flags = {"model_type": model.kind, "allow_origin_mismatch": name == "ernie4_5_moe"}
+    assert_same_model_without_origin(home / "our torch_dist", origin, tmp_path / "from args", **flags)
     if not model.overrules:
         assert_same_model_without_origin(home / "torch_dist", origin, tmp_path / "from run_config")

@@ -30,7 +30,8 @@ def root(tmp_path_factory, request):
             MODELS[name].save(root / name / "hf")
         else:
             BRIDGED[name].save(root / name)
-        printed = ok("hf-to-megatron", input_dir=root / name / "hf", output_dir=root / name / "run").out
+        folders = {"input_dir": root / name / "hf", "output_dir": root / name / "run"}
+        printed = ok("hf-to-megatron", **folders, allow_incomplete_flags=name == "exaone_moe").out
         lines[name] = shlex.split(printed[printed.index("  --") :].replace("\\\n", " "))
     (root / "lines.json").write_text(json.dumps(lines))
     command = [sys.executable, "-m", "tests.megatron.bridge.parser", root / "lines.json", root / "args.json"]

@@ -31,6 +31,8 @@ limits:
   rope_interleave is false, but Megatron's latent attention has its rotary rows interleaved: rope_interleave == false
 beyond_flags:
   <scaling> rotary scaling: scaling not in ['default', 'yarn']
+  attention_factor of YaRN: yarn and rope_parameters.attention_factor
+  unrounded bands of YaRN: yarn and rope_parameters.truncate == false
 unlisted: attention_bias
 modules:
   attention:

@@ -30,6 +30,9 @@ settings:
   linear_key_head_dim: config.linear_key_head_dim if own_delta_net else null
   linear_value_head_dim: config.linear_value_head_dim if own_delta_net else null
   linear_conv_kernel_dim: config.linear_conv_kernel_dim if own_delta_net else null
+saved_keys:
+  [linear_num_key_heads, linear_num_value_heads, linear_key_head_dim, linear_value_head_dim, linear_conv_kernel_dim,
+   layer_types, full_attention_interval]
 places:
   mtp_layer:
     values: {linear: false}

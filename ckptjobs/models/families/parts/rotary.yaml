@@ -19,7 +19,7 @@ settings:
   rotary_percent: 1.0
   use_rope_scaling: llama3 or null
   rope_scaling_factor: factor if llama3 else null
-  rotary_seq_len_interpolation_factor: int(factor) if scaling == 'linear' else null
+  rotary_seq_len_interpolation_factor: (factor if factor % 1 else int(factor)) if scaling == 'linear' else null
   rotary_scaling_factor: factor if yarn else null
   yarn_original_max_position_embeddings: count(original_length or 4096) if yarn else null
   yarn_beta_fast: number(rope_parameters.beta_fast or 32) if yarn else null
@@ -29,5 +29,6 @@ settings:
   mscale_all_dim: number(rope_parameters.mscale_all_dim) if own_mscale else null
 beyond_flags:
   <scaling> rotary scaling: scaling not in ['default', 'mrope', 'llama3', 'yarn', 'linear']
-  fractional rotary scaling: scaling == 'linear' and factor % 1
+  fractional rotary base: rotary_base and rope_parameters.rope_theta % 1 > rope_parameters.rope_theta * 1e-6
+  attention_factor of YaRN: yarn and rope_parameters.attention_factor and not is_yarns(rope_parameters.attention_factor, factor)
   bands of rotary scaling: llama3 and bands != [1.0, 4.0, 8192]

@@ -6,6 +6,9 @@ settings:
   moe_router_score_function: "'sigmoid'"
   moe_router_pre_softmax: true
   moe_router_enable_expert_bias: true
+server_keys:
+  scoring_func: "'sigmoid'"
+  topk_method: "'noaux_tc'"
 beyond_flags:
   unnormalised router scores: not norm_topk_prob and moe_router_topk > 1
   normalised score of a single expert: norm_topk_prob and moe_router_topk == 1

@@ -104,10 +104,9 @@ class SavedOptimizer:
         optimizer = Optimizer.of(weights, trained, listed, self._step(), self.where)
 
         left_behind = ["the loss scale"] if any(link.grad_scaler for link in self.chain) else []
-        if unsure:
-            left_behind.append(f"which of several groups {some(unsure, 3)} are in: they get the first that suits them")
+        guess = f"which of several groups {some(unsure, 3)} are in (they get the first that suits them)"
         samples = self.args.get("consumed_train_samples")
-        optimizer = replace(optimizer, form=self.form, left_behind=left_behind)
+        optimizer = replace(optimizer, form=self.form, left_behind=left_behind, guesses=[guess] if unsure else [])
         if remainders:
             optimizer = replace(optimizer, proof=_BY_CHUNKS if self.form == "dp_reshardable" else _BY_SIZE)
         return replace(optimizer, samples=samples if type(samples) is int else None)

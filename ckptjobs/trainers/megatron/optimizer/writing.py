@@ -35,6 +35,8 @@ class Training:
     flags: Mapping[str, Any]
     """To be passed on resuming."""
     left_behind: Sequence[str]
+    changes: Sequence[str]
+    """What Megatron cannot be told, and without which the next step differs."""
 
 
 def _slots(optimizer: Optimizer, names: Sequence[str]) -> dict[str, Tensors]:
@@ -66,14 +68,12 @@ def kept(source: SavedOptimizer, optimizer: Optimizer, degrees: Degrees) -> Trai
     else:
         left_behind.append("the learning-rate schedule, which the source does not hold")
     trained = [name for name in optimizer.membership if any(optimizer.groups_of(name))]
-    if degrees.ep == 1:
-        left_behind += _unsayable(optimizer, _without_expert_groups(source, optimizer, trained))
+    changes = _unsayable(optimizer, _without_expert_groups(source, optimizer, trained)) if degrees.ep == 1 else []
     args = {"use_distributed_optimizer": True, "use_precision_aware_optimizer": False}
     if source.args.get("use_precision_aware_optimizer"):
         left_behind.append("--use-precision-aware-optimizer: the masters are whole float32, so resume without it")
-    return Training(
-        optimizer, _slots(optimizer, trained), common, args, {"use_distributed_optimizer": True}, left_behind
-    )
+    flags = {"use_distributed_optimizer": True}
+    return Training(optimizer, _slots(optimizer, trained), common, args, flags, left_behind, changes)
 
 
 def _without_expert_groups(source: SavedOptimizer, optimizer: Optimizer, names: Sequence[str]) -> dict[str, Group]:
@@ -93,26 +93,26 @@ def made(optimizer: Optimizer, degrees: Degrees) -> Training:
     kinds = {name: _kind(name, optimizer.membership[name].ndim, degrees) for name in names}
     chosen = _commonest_groups(optimizer, kinds)
     main, samples = chosen[False, True], optimizer.samples or 0
-    saved = [_saved_group(kind, group, main, optimizer.step) for kind, group in chosen.items()]
+    saved = [_saved_group(kind, group, optimizer.step) for kind, group in chosen.items()]
     schedule = {"max_lr": main.lr, "min_lr": main.lr, "lr_decay_style": "constant", "num_steps": samples}
     schedule |= {"lr_warmup_steps": 0, "lr_decay_steps": max(samples, 1), "wd_incr_steps": max(samples, 1)}
     schedule |= {"start_wd": main.weight_decay, "end_wd": main.weight_decay, "wd_incr_style": "constant"}
     flags: dict[str, Any] = {"use_distributed_optimizer": True, "lr": main.lr, "weight_decay": main.weight_decay}
     flags |= {"adam_beta1": main.betas[0], "adam_beta2": main.betas[1], "adam_eps": main.eps}
-    flags |= {"use_checkpoint_opt_param_scheduler": True}
+    flags |= {"lr_decay_style": "constant", "override_opt_param_scheduler": True}
 
     left_behind = [*NEVER_CARRIED, *optimizer.left_behind]
-    left_behind.append(f"the learning-rate schedule: the saved one holds the rate at {main.lr:g}")
+    left_behind.append(f"the learning-rate schedule: the rate stays at {main.lr:g} until you give one")
     if optimizer.samples is None:
         left_behind.append("the count of consumed samples, which a new schedule counts from: see --consumed-samples")
-    left_behind += _unsayable(optimizer, {name: chosen[kind] for name, kind in kinds.items()})
+    changes = _unsayable(optimizer, {name: chosen[kind] for name, kind in kinds.items()})
     if frozen := [name for name in names if None in optimizer.groups_of(name)]:
-        left_behind.append(f"that {some(frozen, 3)} had no state: unless frozen again, they train from zero moments")
+        changes.append(f"the freezing of {some(frozen, 3)} (unless frozen again, they train from zero moments)")
     if any(group.weight_decay and not group.decoupled for group in optimizer.groups):
-        left_behind.append("weight decay as a part of the gradient: Megatron's default is AdamW's")
+        changes.append("weight decay as a part of the gradient (Megatron's is AdamW's)")
     common = {"optimizer": _chain(saved, degrees), "opt_param_scheduler": schedule}
     args = flags | {"optimizer": "adam", "consumed_train_samples": samples}
-    return Training(optimizer, _slots(optimizer, names), common, args, flags, left_behind)
+    return Training(optimizer, _slots(optimizer, names), common, args, flags, left_behind, changes)
 
 
 def _kind(name: str, axes: int, degrees: Degrees) -> _Kind:
@@ -120,27 +120,25 @@ def _kind(name: str, axes: int, degrees: Degrees) -> _Kind:
 
 
 def _commonest_groups(optimizer: Optimizer, kinds: Mapping[str, _Kind]) -> dict[_Kind, Group]:
-    """For each kind, the group that most of its values were in, as far as Megatron can say it."""
+    """For each kind, the group that most of its values were in. Megatron's flags give one rate and one decay."""
     sizes: dict[_Kind, Counter[Group]] = {kind: Counter() for kind in sorted({(False, True), *kinds.values()})}
     for name, kind in kinds.items():
         for group in filter(None, optimizer.groups_of(name)):
             sizes[kind][group] += prod(optimizer.membership[name].shape)
-    chosen = {}
-    for (for_experts, decayed), counts in sizes.items():
-        group = max(counts, key=counts.__getitem__, default=optimizer.groups[0])
-        chosen[for_experts, decayed] = group if decayed else replace(group, weight_decay=0.0)
-    return chosen
+    commonest = {kind: max(held, key=held.__getitem__, default=optimizer.groups[0]) for kind, held in sizes.items()}
+    main = commonest[False, True]
+    return {
+        (for_experts, decayed): replace(group, lr=main.lr, weight_decay=main.weight_decay if decayed else 0.0)
+        for (for_experts, decayed), group in commonest.items()
+    }
 
 
-def _saved_group(kind: _Kind, group: Group, main: Group, step: int) -> SavedGroup:
-    """A `max_lr` in a group would overrule the flags of a new schedule, so only a group that differs gets one."""
+def _saved_group(kind: _Kind, group: Group, step: int) -> SavedGroup:
+    """A `max_lr` in a group would overrule a new schedule. Megatron 0.21 finds groups by it, and takes `pre_` too."""
     for_experts, decayed = kind
     saved: dict[str, object] = {"wd_mult": 1.0 if decayed else 0.0, "lr_mult": 1.0, "is_expert_parallel": for_experts}
-    saved |= {"is_decoupled_lr": False, "default_config": group.lr == main.lr, "bias_correction": True, "step": step}
-    if group.lr != main.lr:
-        saved["max_lr"] = group.lr
-    if decayed and group.weight_decay != main.weight_decay:
-        saved |= {"start_wd": group.weight_decay, "end_wd": group.weight_decay}
+    saved |= {"is_decoupled_lr": False, "default_config": True, "bias_correction": True, "step": step}
+    saved |= {"pre_max_lr": group.lr, "pre_min_lr": 0.0}
     return saved | group.settings
 
 
@@ -153,6 +151,5 @@ def _unsayable(optimizer: Optimizer, targets: Mapping[str, Group]) -> list[str]:
                 if value != target.settings[key]:
                     changed.setdefault((key, value, target.settings[key]), []).append(name)
     return [
-        f"{key} {old} for {some(names, 2)}: Megatron's groups cannot say that, and give {new}"
-        for (key, old, new), names in changed.items()
+        f"{key} {old} for {some(names, 2)} (Megatron's groups give {new})" for (key, old, new), names in changed.items()
     ]
