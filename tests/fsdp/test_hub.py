@@ -97,6 +97,10 @@ def hub(tmp_path, monkeypatch):
         for name, value in (settings | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
+        for name, value in settings.items():  # older clients copy these on import
+            monkeypatch.setattr(f"huggingface_hub.file_download.{name}", value, raising=False)
+        assert huggingface_hub.hf_hub_url("org/model", "config.json").startswith(endpoint)
+        assert huggingface_hub.HfApi().endpoint == endpoint
         go_offline(False)
         yield SimpleNamespace(server=server, convert=convert, go_offline=go_offline)
         server.shutdown()
