@@ -218,6 +218,7 @@ def with_rows(table: Lazy, indices: Sequence[int], rows: Lazy, where: str) -> La
 
 
 def adapter_tensors(adapted: Adapted) -> dict[str, Lazy]:
+    """As peft names them in its file, after its prefix."""
     tensors = dict(adapted.retrained)
     tensors |= {f"{module}.token_adapter.trainable_tokens_delta": rows for module, rows in adapted.tokens.items()}
     for module, nested in adapted.factors.items():
@@ -227,4 +228,4 @@ def adapter_tensors(adapted: Adapted) -> dict[str, Lazy]:
             tensors |= {form.format(wrapper, "A"): factors.a, form.format(wrapper, "B"): factors.b}
             if factors.magnitude is not None:
                 tensors[f"{wrapper}.lora_magnitude_vector"] = factors.magnitude
-    return {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+    return tensors

@@ -217,3 +217,14 @@ def test_an_adapter_is_refused_until_the_saved_base_can_be_compared(tmp_path):
     flags = {"lora": "adapter", "lora_alpha": 7}
     assert_refused(cli("convert", tmp_path / "in", tmp_path / "out", **flags), "base weights", "--origin-hf-dir")
     ok("convert", tmp_path / "in", tmp_path / "out", origin_hf_dir=tmp_path / "base", **flags)
+
+
+def test_an_adapter_of_the_model_without_its_head_keeps_its_names(tmp_path):
+    save_base(tmp_path)
+    model = train(transformers.AutoModel.from_pretrained(tmp_path / "base"), task_type="FEATURE_EXTRACTION")
+    model.save_pretrained(tmp_path / "in")
+
+    ok("convert", tmp_path / "in", tmp_path / "out", lora="adapter")
+
+    loaded = peft.AutoPeftModelForFeatureExtraction.from_pretrained(tmp_path / "out")
+    assert torch.equal(loaded(TOKENS).last_hidden_state, model(TOKENS).last_hidden_state)

@@ -100,6 +100,8 @@ class Adapter:
     def __init__(self, found: Found, origin: Origin, settings: Settings, where: Path) -> None:
         self._origin, self._settings, self._where, self._text_only = origin, settings, where, found.text_only
         self._model = origin.require_architecture()
+        self._is_headless = (found.prefix or "").endswith("base_model.")
+        """The run adapted the model without its head, so peft's `base_model.model.` holds the origin's `model.`."""
         self._parts = lora.split(found.state.weights, settings.names("modules_to_save"), where)
         self._base_beside = self._model.to_memory(found.base) if found.base else {}
         self._follow_ties()
@@ -305,7 +307,8 @@ class Adapter:
         return {"base_model_name_or_path": name.partition("@")[0] if commit else name, "revision": commit}
 
     def _as_trained(self, name: str) -> str:
-        return name.replace(TEXT_PART, "", 1) if self._text_only else name
+        name = name.replace(TEXT_PART, "", 1) if self._text_only else name
+        return name.removeprefix("model.") if self._is_headless else name
 
     def _target_modules(self, modules: list[str]) -> list[str] | str:
         """A list, which every server reads, unless peft would take its names to mean other modules too."""
@@ -315,7 +318,9 @@ class Adapter:
             others.update(".".join(words[:count]) for count in range(1, len(words) + 1))
         # peft takes the names that experts have on disk for the stacks that they make in memory.
         others.update(name.removesuffix(".weight") for name in self._model.on_disk if ".experts." in name)
-        others.difference_update(modules)
+        others.difference_update(
+            modules, (self._as_trained(one.weight).removesuffix(".weight") for one in self._updates)
+        )
         for targets in ({module.rpartition(".")[2] for module in modules}, set(modules)):
             if not any(_selects(targets, other) for other in others):
                 return sorted(targets, key=natural)
@@ -348,4 +353,5 @@ class Adapter:
             config["use_dora"] = True
         if parameters:
             config["target_parameters"] = parameters
-        return {self._as_trained(name): t for name, t in lora.adapter_tensors(self._parts).items()}, config
+        tensors = lora.adapter_tensors(self._parts)
+        return {f"base_model.model.{self._as_trained(name)}": tensor for name, tensor in tensors.items()}, config
