@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests.fsdp.test_fitting import ARCHITECTURES, config_of
-from tests.fsdp.test_lora import assert_logits
+from tests.fsdp.test_lora import TOKENS, assert_logits
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok, randomized, save_dcp, tiny_model
 
 

@@ -12,7 +12,17 @@ from ckptjobs.core.patterns import Patterns
 from ckptjobs.core.receipt import Source
 from ckptjobs.models import lora
 from ckptjobs.models.families import model_types
-from ckptjobs.trainers.huggingface import adapters, config, extra_weights, fitting, precision, run_settings, vocabulary
+from ckptjobs.trainers.huggingface import (
+    adapter_export,
+    adapter_merge,
+    adapters,
+    config,
+    extra_weights,
+    fitting,
+    precision,
+    run_settings,
+    vocabulary,
+)
 from ckptjobs.trainers.huggingface.adapter_base import AdapterBase
 from ckptjobs.trainers.huggingface.adapter_config import LoraChoice
 from ckptjobs.trainers.huggingface.folder import Model
@@ -124,12 +134,12 @@ def export(checkpoint: Checkpoint, origin: Origin, selection: Selection, changes
     adapter = adapters.find(found, origin, changes.lora, checkpoint.surroundings)
     target = origin
     if adapter and changes.lora.mode == "adapter":
-        weights, settings = adapter.alone()
+        weights, settings = adapter_export.alone(adapter)
         model = _Model(State(precision.with_dtype(weights, origin, changes.dtype)), settings, found.dropped, ())
     else:
         state, filled, fill = found.state, list[str](), changes.fill
         if adapter:
-            merged = adapter.merged(fill, changes.dtype)
+            merged = adapter_merge.merged(adapter, fill, changes.dtype)
             state, filled, fill, target = State(merged.weights), merged.filled, merged.fill, merged.origin
             details |= merged.details
         found = replace(found, state=found.to_disk(state, target))
