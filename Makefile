@@ -22,7 +22,7 @@ lint: $(VENV)/.tests
 	mypy --strict ckptjobs
 	lint-imports
 
-$(VENV)/.product: pyproject.toml requirements.lock ckptjobs/core/_loops.c
+$(VENV)/.product: pyproject.toml requirements.lock ckptjobs/tensors/_loops.c
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
 	$(VENV)/bin/python -m compileall -q ckptjobs

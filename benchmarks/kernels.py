@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ckptjobs.core import fused
-from ckptjobs.core.boxes import regions
-from ckptjobs.core.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32
-from ckptjobs.core.lazy import Held
-from ckptjobs.core.reader import BLOCK, Reader
-from ckptjobs.core.values import cast
-from ckptjobs.models import fp8, lora, quantize
+from ckptjobs.models import lora
+from ckptjobs.models.quantization import fp8, glm
+from ckptjobs.tensors import fused
+from ckptjobs.tensors.boxes import regions
+from ckptjobs.tensors.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32
+from ckptjobs.tensors.lazy import Held
+from ckptjobs.tensors.reader import BLOCK, Reader
+from ckptjobs.tensors.values import cast
 
 SHAPE, RANK, FP8_BLOCK = (8192, 4096), 16, (128, 128)
 
@@ -39,7 +40,7 @@ def paths():
     experts = noise(BFLOAT16, (2880, 5760))
     yield "a transpose", experts, [experts.permute(1, 0)]
     for bits in (8, 4):
-        yield f"SAT int{bits}", half, quantize.quantized(half, bits, "")
+        yield f"SAT int{bits}", half, glm.quantized(half, bits, "")
 
 
 def cpu_seconds(tensors):

@@ -18,14 +18,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.meter import race
-from ckptjobs.core import engine
-from ckptjobs.core.dtypes import BFLOAT16, FLOAT32
-from ckptjobs.core.lazy import Held, join
-from ckptjobs.core.plan import File, alone, json_file
+from ckptjobs.engine import copier
+from ckptjobs.engine.plan import File, alone, json_file
 from ckptjobs.formats import dcp_writer, pickles, torch_file
 from ckptjobs.models.families import family_of
 from ckptjobs.models.model import Model
-from ckptjobs.trainers.megatron import arguments, dist_writer
+from ckptjobs.targets.megatron import dist_writer
+from ckptjobs.tensors.dtypes import BFLOAT16, FLOAT32
+from ckptjobs.tensors.lazy import Held, join
+from ckptjobs.trainers.megatron import arguments
 from ckptjobs.trainers.megatron.checkpoint import Degrees, Target
 from ckptjobs.trainers.megatron.cuts import Cuts
 from ckptjobs.trainers.megatron.names import EMBEDDING, OUTPUT, Spelling
@@ -117,7 +118,7 @@ def write(root, layers):
         json_file(folder + "metadata.json", {"sharded_backend": "torch_dist"}),
         File("in/latest_checkpointed_iteration.txt", [str(STEP).encode()]),
     ]
-    engine.write(alone(files), Folder(root), engine.default_workers(), lambda size: None)
+    copier.write(alone(files), Folder(root), copier.default_workers(), lambda size: None)
     write_origin(root / "origin", config, model.to_hf(weights, "the benchmark")[0])
     return sum(file.size for file in files)
 

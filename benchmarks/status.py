@@ -23,7 +23,7 @@ import transformers
 from ckptjobs import jobs
 from ckptjobs.batch import attempts, manifest, provenance, survey
 from ckptjobs.batch.ledger import Ledger
-from ckptjobs.core.execute import Context
+from ckptjobs.engine.execute import Context
 
 MANIFEST = """\
 version: 1

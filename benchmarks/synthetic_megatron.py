@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
-from ckptjobs.core.dtypes import BFLOAT16
-from ckptjobs.core.lazy import Lazy, zeros
-from ckptjobs.core.plan import File, Trailer, json_file
+from ckptjobs.engine.plan import File, Trailer, json_file
 from ckptjobs.formats import dcp
+from ckptjobs.hf import file_names
+from ckptjobs.hf import folder as hf
 from ckptjobs.models.families import family_of
 from ckptjobs.models.model import Model
-from ckptjobs.trainers.huggingface import folder as hf
-from ckptjobs.trainers.megatron import arguments, writer
+from ckptjobs.targets.megatron import writer
+from ckptjobs.tensors.dtypes import BFLOAT16
+from ckptjobs.tensors.lazy import Lazy, zeros
+from ckptjobs.trainers.megatron import arguments
 from ckptjobs.trainers.megatron.checkpoint import Degrees, Target
 from ckptjobs.trainers.megatron.names import Spelling
 
@@ -47,6 +49,6 @@ def write(hf_config: Mapping[str, Any], root: Path, *, sparse: bool, tp: int = 1
     written = writer.write(tensors, arguments.as_megatron_takes(model.args), target, root)
     _save((file for unit in written.units for file in unit), root / "in", sparse)
     origin = hf.weight_shards(model.to_hf(tensors, "the benchmark")[0], 5 * 10**9)
-    _save([*origin, json_file(hf.CONFIG, hf_config)], root / "origin", sparse=True)
+    _save([*origin, json_file(file_names.CONFIG, hf_config)], root / "origin", sparse=True)
     stored = dcp.Contents(root / "in" / "release")
     return sum(len(stored.chunks(name)) for name in stored)

@@ -17,7 +17,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from benchmarks import jobs, meter
-from tests.deepspeed.many_ranks import save_stage_3
+from tests.trainers.deepspeed.many_ranks import save_stage_3
 
 
 def main():

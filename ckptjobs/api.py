@@ -5,10 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from ckptjobs import jobs
-from ckptjobs.core import receipt
 from ckptjobs.core.errors import Refusal, log
-from ckptjobs.core.execute import Context
-from ckptjobs.core.plan import Plan
+from ckptjobs.engine import receipt
+from ckptjobs.engine.execute import Context
+from ckptjobs.engine.plan import Plan
 
 _Path = str | os.PathLike[str]
 

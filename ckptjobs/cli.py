@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn, get_origin
 
-from ckptjobs import jobs
-from ckptjobs.core import VERSION, exits, storage
+from ckptjobs import jobs, storage
+from ckptjobs.core import VERSION, exits
 from ckptjobs.core.errors import Refusal, log
 
 if TYPE_CHECKING:

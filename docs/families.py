@@ -1,8 +1,8 @@
 """Prints families.md from the families and the tests' tables: `python -m docs.families > docs/families.md`."""
 
 from ckptjobs.models.families import model_types, shipped
-from tests.megatron.bridge.models import BRIDGED
-from tests.megatron.models import MODELS
+from tests.trainers.megatron.bridge.models import BRIDGED
+from tests.trainers.megatron.models import MODELS
 
 INTRODUCTION = """\
 # Megatron model families

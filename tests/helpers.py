@@ -138,9 +138,7 @@ def process_context():
     """Children are forked from a server, so that imports are paid once and no thread of ours is forked."""
     context = multiprocessing.get_context("forkserver")
     slow = ["torch._dynamo", "torch.distributed.fsdp", "transformers.models.llama.modeling_llama"]
-    context.set_forkserver_preload(
-        [*slow, "ckptjobs.trainers.huggingface.architecture", *map(module_name, JOBS), __name__]
-    )
+    context.set_forkserver_preload([*slow, "ckptjobs.hf.modeling.architecture", *map(module_name, JOBS), __name__])
     return context
 
 

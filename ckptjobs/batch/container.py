@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptjobs import storage
 from ckptjobs.batch.settings import Container
-from ckptjobs.core import exits, storage
+from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal
 
 _MOST_HOPS = 40  # Linux's own limit on links in one path

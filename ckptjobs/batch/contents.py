@@ -13,10 +13,12 @@ from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
+from ckptjobs import storage
 from ckptjobs.batch.manifest import Variant, digest
-from ckptjobs.core import exits, receipt, storage
-from ckptjobs.core.streams import overlapped
+from ckptjobs.core import exits
+from ckptjobs.engine import receipt
 from ckptjobs.formats import zip_sums
+from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.save import Save
 

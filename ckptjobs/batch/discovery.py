@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from ckptjobs import storage
 from ckptjobs.batch import items
 from ckptjobs.batch.ledger import Ledger
 from ckptjobs.batch.manifest import Run, digest
 from ckptjobs.batch.rows import Notice, Verdict
-from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.receipt import Iteration
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers.save import Save
 
 _NAME = "\0"

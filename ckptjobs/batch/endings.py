@@ -6,8 +6,8 @@ from ckptjobs.batch import slurm
 from ckptjobs.batch.items import Key
 from ckptjobs.batch.ledger import Ledger, Note, Record, note_path
 from ckptjobs.batch.rows import Verdict
-from ckptjobs.core import claim
-from ckptjobs.core.streams import overlapped
+from ckptjobs.storage import claim
+from ckptjobs.storage.streams import overlapped
 
 
 def settle(ledger: Ledger) -> dict[Key, Verdict]:

@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ckptjobs import jobs
+from ckptjobs import jobs, storage
 from ckptjobs.batch import container, hooks, items, notices, provenance, report
 from ckptjobs.batch.items import Key
 from ckptjobs.batch.manifest import Run
 from ckptjobs.batch.rows import Row
 from ckptjobs.batch.survey import Survey
-from ckptjobs.core import exits, storage
+from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal, Stopped, in_units, log
-from ckptjobs.core.execute import Context
-from ckptjobs.core.plan import Plan
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine.execute import Context
+from ckptjobs.engine.plan import Plan
+from ckptjobs.storage.streams import overlapped
 
 _Series = tuple[str, int | None]
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from ckptjobs.core import storage
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, log
-from ckptjobs.core.receipt import Iteration
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.streams import overlapped
 
 VERSION = 1
 

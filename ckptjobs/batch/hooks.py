@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 
+from ckptjobs import storage
 from ckptjobs.batch.launch import how_it_ended
 from ckptjobs.batch.manifest import Run
 from ckptjobs.batch.template import Template
-from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, log
 
 _ALERT_SECONDS = 300

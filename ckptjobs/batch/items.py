@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptjobs import jobs
+from ckptjobs import jobs, storage
 from ckptjobs.batch.manifest import Run, Variant, digest
-from ckptjobs.core import exits, storage
+from ckptjobs.core import exits
 from ckptjobs.core.cached import cached_property
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.receipt import Iteration
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.save import Save, order
 

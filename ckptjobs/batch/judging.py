@@ -4,15 +4,16 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ckptjobs import storage
 from ckptjobs.batch import clock, contents, provenance
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.ledger import Record
 from ckptjobs.batch.manifest import Variant, digest
 from ckptjobs.batch.provenance import Damage, Published, Standing
 from ckptjobs.batch.rows import BAD, LIVE, Row, Verdict
-from ckptjobs.core import exits, storage
+from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.streams import overlapped
+from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers.save import Save, order
 
 _GONE = "the output is gone"

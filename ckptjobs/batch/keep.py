@@ -6,14 +6,15 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from ckptjobs import storage
 from ckptjobs.batch import contents, items, link, provenance
 from ckptjobs.batch.ledger import Ledger
 from ckptjobs.batch.rows import Row, Verdict
 from ckptjobs.batch.survey import Survey
-from ckptjobs.core import receipt, staging, storage
 from ckptjobs.core.errors import Refusal, log
-from ckptjobs.core.replace import Audit, Entries
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine import receipt, staging
+from ckptjobs.engine.replace import Audit, Entries
+from ckptjobs.storage.streams import overlapped
 
 
 def _inputs(survey: Survey) -> set[Path]:

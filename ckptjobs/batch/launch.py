@@ -10,12 +10,12 @@ from pathlib import Path
 
 import submitit
 
-from ckptjobs import jobs
+from ckptjobs import jobs, storage
 from ckptjobs.batch import container, provenance, worker
 from ckptjobs.batch.contents import Sighting
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.ledger import Ending
-from ckptjobs.core import interpreter, storage
+from ckptjobs.core import interpreter
 from ckptjobs.core.errors import Refusal
 from ckptjobs.trainers.save import Save
 

@@ -23,15 +23,15 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from ckptjobs import storage
 from ckptjobs.batch import clock, history
 from ckptjobs.batch.contents import Sighting
 from ckptjobs.batch.history import Event
 from ckptjobs.batch.items import Key
 from ckptjobs.batch.manifest import Manifest
-from ckptjobs.core import storage
-from ckptjobs.core.claim import Claim
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.receipt import Iteration
+from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.claim import Claim
 
 VERSION = 1
 BATCH_TIME = "%Y%m%d-%H%M%S"

@@ -8,13 +8,13 @@ from dataclasses import replace
 from math import inf
 from pathlib import Path
 
+from ckptjobs import storage
 from ckptjobs.batch import provenance
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.manifest import digest
 from ckptjobs.batch.rows import Row
-from ckptjobs.core import storage
-from ckptjobs.core.claim import Claim
 from ckptjobs.core.errors import Refusal
+from ckptjobs.storage.claim import Claim
 from ckptjobs.trainers.save import order
 
 _PATIENCE = 120

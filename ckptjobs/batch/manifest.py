@@ -11,15 +11,14 @@ from typing import Literal
 
 from xxhash import xxh3_64_hexdigest
 
-from ckptjobs import jobs
+from ckptjobs import jobs, storage
 from ckptjobs.batch import clock, document
 from ckptjobs.batch.document import Node
 from ckptjobs.batch.settings import Container, Keep, Range, Slurm, Verify
 from ckptjobs.batch.template import Template
-from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.core.options import JobOptions
-from ckptjobs.core.receipt import Iteration
+from ckptjobs.engine.receipt import Iteration
 
 VERSION = "1"
 MOST_RUNS = 2_000

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ckptjobs import storage
 from ckptjobs.batch import clock, items, link
 from ckptjobs.batch.discovery import Seen
 from ckptjobs.batch.ledger import Ledger
 from ckptjobs.batch.manifest import Run, digest
 from ckptjobs.batch.rows import LIVE, Notice, Row, Verdict
-from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal
 
 _IF_OVER = "If the run is over, set `finished: true` for it, or accept this with `ckptjobs skip MANIFEST RUN`."

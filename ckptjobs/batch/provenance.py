@@ -7,15 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ckptjobs import storage
 from ckptjobs.batch import clock, contents
 from ckptjobs.batch.contents import Sighting
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.ledger import Record
 from ckptjobs.batch.manifest import Variant, digest
-from ckptjobs.core import receipt, storage
 from ckptjobs.core.errors import Corrupt, Refusal, log, some
-from ckptjobs.core.sources import named_by
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine import receipt
+from ckptjobs.storage.sources import named_by
+from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers.save import Save
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ckptjobs.batch.document import has_control
-from ckptjobs.core.receipt import Iteration
+from ckptjobs.engine.receipt import Iteration
 
 # Options that we set ourselves -> the key that does what the user is after, if there is one.
 _NOT_EXTRA = {

@@ -9,7 +9,7 @@ from ckptjobs.batch.items import Item
 from ckptjobs.batch.ledger import Ledger, Record
 from ckptjobs.batch.manifest import Run
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.streams import overlapped
+from ckptjobs.storage.streams import overlapped
 
 
 def path_of(ledger: Ledger, record: Record) -> Path:

@@ -11,8 +11,8 @@ from ckptjobs.batch.judging import Case
 from ckptjobs.batch.ledger import Ledger, Record
 from ckptjobs.batch.rows import Notice, Row, State, Verdict
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.receipt import Iteration
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers.save import order
 
 _Remembered = Mapping[tuple[str, int | None], Mapping[Iteration, Record]]

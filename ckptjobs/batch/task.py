@@ -15,14 +15,16 @@ from pathlib import Path
 import submitit
 from submitit.core.utils import UncompletedJobError
 
+from ckptjobs import storage
 from ckptjobs.batch import clock, contents, hooks, items, link, provenance, slurm, worker
 from ckptjobs.batch.contents import Sighting
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.launch import Launch
 from ckptjobs.batch.ledger import Ending, Note, Record, log_paths, note_path
-from ckptjobs.core import exits, staging, storage
-from ckptjobs.core.claim import Claim
+from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal, Stopped, log
+from ckptjobs.engine import staging
+from ckptjobs.storage.claim import Claim
 from ckptjobs.trainers.save import order
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from typing_extensions import Self
 
+from ckptjobs import storage
 from ckptjobs.batch.document import Node
-from ckptjobs.core import storage
-from ckptjobs.core.receipt import Iteration
+from ckptjobs.engine.receipt import Iteration
 
 _NUMBERS = ("iteration", "target_tp")
 

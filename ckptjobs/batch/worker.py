@@ -37,7 +37,7 @@ class Order:
 
 
 def _convert(text: str) -> None:
-    from ckptjobs.core.execute import Context
+    from ckptjobs.engine.execute import Context
 
     fields = json.loads(text)
     if fields.pop("protocol") != PROTOCOL:

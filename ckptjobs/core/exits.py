@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ckptjobs.core import signals, storage
+from ckptjobs import storage
+from ckptjobs.core import signals
 from ckptjobs.core.errors import Difference, Refusal, Stopped, log
 
 DONE, FAILED, REFUSED = 0, 1, 2

@@ -6,23 +6,24 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptjobs.core import limits, storage
-from ckptjobs.core.boxes import Shape
-from ckptjobs.core.dtypes import DType
+from ckptjobs import storage
+from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.reader import Reader
-from ckptjobs.core.sources import RESTORE, Record, SourceFile, named_by
-from ckptjobs.core.stored import checked_shape, checked_shapes
-from ckptjobs.core.streams import overlapped
-from ckptjobs.core.tiles import Tile, assemble
 from ckptjobs.formats import dcp_index, pickles, torch_file
 from ckptjobs.formats.dcp_chunk import Chunk
 from ckptjobs.formats.dcp_index import Box, Key, Place, seen_as
 from ckptjobs.formats.pickles import attributes
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE, Record, SourceFile, named_by
+from ckptjobs.storage.streams import overlapped
+from ckptjobs.tensors.boxes import Shape
+from ckptjobs.tensors.dtypes import DType
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.reader import Reader
+from ckptjobs.tensors.stored import checked_shape, checked_shapes
+from ckptjobs.tensors.tiles import Tile, assemble
 
 INDEX = ".metadata"
 _INDEX_NAME = re.compile(r"(__[0-9]+)?\.metadata")
@@ -50,7 +51,7 @@ def is_among(names: Sequence[str]) -> bool:
 class Contents(Mapping[str, Lazy]):
     """The tensors by name. A tensor's chunks are checked when it is looked up, so dropped ones never are."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         names = storage.names(folder)
         indexes = [INDEX] if INDEX in names else sorted(index_names(names), key=natural)
         if not indexes:
@@ -63,7 +64,7 @@ class Contents(Mapping[str, Lazy]):
         self._entries: dict[str, list[dict[str, Any]]] = {}
         self._places: dict[str, dict[Shape, Place]] = defaultdict(dict)
         """By name and offsets. Each has been checked, and its `file` is a `SourceFile`."""
-        self._files: set[Path] = set()
+        self._files: set[Location] = set()
         self._chunks: dict[str, tuple[bytes, list[Lazy]]] = {}
         """Offsets, packed, and chunks. They replace a tensor's boxes and places, which take three times the memory."""
         self._tensors: dict[str, Lazy] = {}
@@ -204,7 +205,7 @@ def _chunk(name: str, dtype: DType, shape: Shape, place: Place) -> Lazy:
     return Chunk(dtype, shape, place.file, place.start, place.size, name)
 
 
-def _data_files(index: Path, ends: Mapping[str, int]) -> dict[str, SourceFile]:
+def _data_files(index: Location, ends: Mapping[str, int]) -> dict[str, SourceFile]:
     paths = {name: named_by(index, name) for name in sorted(ends, key=natural)}
     found = overlapped(storage.exists, paths.values())
     if missing := [name for name, exists in zip(paths, found, strict=True) if not exists]:

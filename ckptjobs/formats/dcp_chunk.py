@@ -6,14 +6,14 @@ from math import prod
 
 import numpy as np
 
-from ckptjobs.core.boxes import Shape, window
-from ckptjobs.core.dtypes import Array, DType
-from ckptjobs.core.lazy import Moved, assign
-from ckptjobs.core.reader import REQUEST, Reader, require_crc
-from ckptjobs.core.reads import Reads
-from ckptjobs.core.sources import Record, SourceFile
-from ckptjobs.core.stored import Stored
 from ckptjobs.formats import torch_file, zips
+from ckptjobs.storage.sources import Record, SourceFile
+from ckptjobs.tensors.boxes import Shape, window
+from ckptjobs.tensors.dtypes import Array, DType
+from ckptjobs.tensors.lazy import Moved, assign
+from ckptjobs.tensors.reader import REQUEST, Reader, require_crc
+from ckptjobs.tensors.reads import Reads
+from ckptjobs.tensors.stored import Stored
 
 
 class Chunk(Moved):
@@ -44,7 +44,7 @@ class Chunk(Moved):
         share = sum({(start, out.shape): out.size for start, out in wishes}.values()) / prod(self.shape)
         if share >= 1:
             reads.span(self._where, 0, self._size, partial(self._unpack, wishes, reader))
-        elif item := reader.shelf.item(self, self._size, partial(self._read_whole, reader), share):
+        elif item := reader.cache.item(self, self._size, partial(self._read_whole, reader), share):
             reads.call(item.value, lambda: _hand_out(item.value(), wishes))
         else:
             for start, out in wishes:

@@ -6,9 +6,9 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from ckptjobs.core import limits
-from ckptjobs.core.boxes import shared
-from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats import pickles
+from ckptjobs.storage.sources import SourceFile
+from ckptjobs.tensors.boxes import shared
 
 _METADATA = "torch.distributed.checkpoint.metadata"
 

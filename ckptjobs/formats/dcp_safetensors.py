@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
-from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.sources import RESTORE, SourceFile, parse_json
-from ckptjobs.core.stored import checked_shape
-from ckptjobs.core.streams import overlapped
-from ckptjobs.core.tiles import assemble
 from ckptjobs.formats import safetensors_file
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE, SourceFile, parse_json
+from ckptjobs.storage.streams import overlapped
+from ckptjobs.tensors.boxes import Shape
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.stored import checked_shape
+from ckptjobs.tensors.tiles import assemble
 
 _SHARD = re.compile(r"shard-([0-9]+)-model-[0-9]+-of-[0-9]+\.safetensors")
 
@@ -24,7 +24,7 @@ def rank_count(names: Iterable[str]) -> int:
     return max(int(found[1]) for found in map(_SHARD.fullmatch, names) if found)
 
 
-def read(folder: Path, names: Iterable[str]) -> tuple[dict[str, Lazy], list[tuple[str, Lazy, Lazy]]]:
+def read(folder: Location, names: Iterable[str]) -> tuple[dict[str, Lazy], list[tuple[str, Lazy, Lazy]]]:
     """The tensors, and for each chunk that was saved twice its name, the copy used and the other.
 
     Whole shapes are not stored. The farthest chunk gives them, so a missing last rank shows as a wrong shape.

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from ckptjobs.core.boxes import Shape, regions
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.plan import File, Part, size_of
+from ckptjobs.engine.plan import File, Part, size_of
 from ckptjobs.formats import dcp, pickles, torch_file
 from ckptjobs.formats.pickles import Foreign, Size, instance, named
+from ckptjobs.tensors.boxes import Shape, regions
+from ckptjobs.tensors.lazy import Lazy
 
 FILES = r"(__[0-9]+)?\.metadata|(?P<weights>__[0-9]+_[0-9]+\.distcp)"
 """Matches the name of any file of a DCP folder."""

@@ -18,8 +18,8 @@ from typing_extensions import Self
 
 from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats.pickle_scan import PastLimit, with_checks
+from ckptjobs.storage.sources import SourceFile
 
 Builders = Mapping[tuple[str, str], Callable[..., object]]
 

@@ -8,18 +8,19 @@ from functools import cache, partial
 from itertools import islice
 from math import gcd, prod
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptjobs.core import dtypes, limits
-from ckptjobs.core.boxes import Shape, shared
-from ckptjobs.core.dtypes import DType
+from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.plan import File
-from ckptjobs.core.reader import Reader
-from ckptjobs.core.sources import Record, SourceFile, parse_json, parsed_once
-from ckptjobs.core.stored import Stored, checked_shape, whole_file
+from ckptjobs.engine.plan import File
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import Record, SourceFile, parse_json, parsed_once
+from ckptjobs.tensors import dtypes
+from ckptjobs.tensors.boxes import Shape, shared
+from ckptjobs.tensors.dtypes import DType
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.reader import Reader
+from ckptjobs.tensors.stored import Stored, checked_shape, whole_file
 
 _CUT_SHORT = "cut short"
 _SMALL = 64 << 10
@@ -74,7 +75,7 @@ def parse(header: bytes, file: SourceFile) -> Contents:
     return Contents(entries, metadata if isinstance(metadata, dict) else {})
 
 
-def read(path: Path) -> Contents:
+def read(path: Location) -> Contents:
     return parsed_once(path, _read)
 
 
@@ -86,7 +87,7 @@ def _read(file: SourceFile) -> Contents:
         return parse(reader.bytes_at(file, 8, length), file)
 
 
-def is_cut_short(path: Path) -> bool:
+def is_cut_short(path: Location) -> bool:
     """Whether the file ends before its header says that it does."""
     try:
         read(path)
@@ -105,7 +106,7 @@ def _names(tensors: Mapping[str, Lazy]) -> dict[Lazy, str]:
     return {tensor: name for name, tensor in tensors.items()}
 
 
-def copied(name: str, path: Path) -> File:
+def copied(name: str, path: Location) -> File:
     """The same bytes as the file at `path`, with its values open to the check for NaN."""
     tensors = read(path).tensors
     stored = sorted(tensors.values(), key=attrgetter("record.start"))

@@ -6,15 +6,15 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ckptjobs.core import limits
-from ckptjobs.core.boxes import Shape
-from ckptjobs.core.dtypes import DType
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.sources import SourceFile
-from ckptjobs.core.stored import checked_shape
-from ckptjobs.core.tiles import Tile
 from ckptjobs.formats import torch_file
 from ckptjobs.formats.pickles import attributes, name_of
+from ckptjobs.storage.sources import SourceFile
+from ckptjobs.tensors.boxes import Shape
+from ckptjobs.tensors.dtypes import DType
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.stored import checked_shape
+from ckptjobs.tensors.tiles import Tile
 
 Runs = list[range]
 """The indices that a rank holds along one axis, in the order in which it holds them."""

@@ -15,17 +15,19 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from ckptjobs.core import dtypes, limits
-from ckptjobs.core.boxes import Shape
-from ckptjobs.core.dtypes import DType
+from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.plan import File, Part
-from ckptjobs.core.reader import Reader
-from ckptjobs.core.sources import Record, SourceFile
-from ckptjobs.core.stored import Stored, checked_shape, row_strides
+from ckptjobs.engine.plan import File, Part
 from ckptjobs.formats import pickle_scan, pickles, zips
 from ckptjobs.formats.pickles import named
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import Record, SourceFile
+from ckptjobs.tensors import dtypes
+from ckptjobs.tensors.boxes import Shape
+from ckptjobs.tensors.dtypes import DType
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.reader import Reader
+from ckptjobs.tensors.stored import Stored, checked_shape, row_strides
 
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _LONGEST_HEAD = 2048
@@ -132,7 +134,7 @@ def subclass_of(value: object) -> str:
     return ""
 
 
-def unknown_class(path: Path, name: str, value: object) -> Refusal:
+def unknown_class(path: Location, name: str, value: object) -> Refusal:
     kind = subclass_of(value) or pickles.name_of(value) or type(value).__name__
     cause = f"{name} is of the class {kind[:100]}, which we cannot read as a tensor"
     return Refusal(path, cause, "Load it with the library that has that class, and save plain tensors.")
@@ -238,7 +240,7 @@ def _read_unzipped(file: SourceFile, reader: Reader) -> TorchFile:
     return TorchFile(tree, _protocol(data))
 
 
-def read(path: Path) -> TorchFile:
+def read(path: Location) -> TorchFile:
     """Headers alone: no tensor's data is read."""
     file = SourceFile(path)
     with Reader() as reader:
@@ -247,7 +249,7 @@ def read(path: Path) -> TorchFile:
         return _read_unzipped(file, reader)
 
 
-def is_cut_short(path: Path) -> bool:
+def is_cut_short(path: Location) -> bool:
     """Whether the file lacks the zip directory, which `torch.save` writes last."""
     file = SourceFile(path)
     with Reader() as reader:
@@ -260,7 +262,7 @@ def is_cut_short(path: Path) -> bool:
     return False
 
 
-def name_and_pickle_digest(path: Path) -> tuple[str, str]:
+def name_and_pickle_digest(path: Location) -> tuple[str, str]:
     """`saved_as`, and a digest that is equal only for trees that differ in nothing but their tensors' values.
 
     Much quicker than `read`.
@@ -273,7 +275,7 @@ def name_and_pickle_digest(path: Path) -> tuple[str, str]:
         return archive.folder, xxh3_64_hexdigest(archive.read("data.pkl"))
 
 
-def leaves(tree: Any, where: Path) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def leaves(tree: Any, where: Location) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """Each value that is no dict, list or tuple, with the keys and indices that lead to it."""
     todo: list[tuple[tuple[Any, ...], Any]] = [((), tree)]
     for _ in range(8 * limits.TENSORS):

@@ -3,11 +3,11 @@
 import os
 import re
 import struct
-from pathlib import Path
 
 from xxhash import xxh3_128
 
 from ckptjobs.core import limits
+from ckptjobs.storage.location import Location
 
 _TAIL = 2048  # holds the whole directory of a DCP chunk
 _END = struct.Struct("<4s8x2I2x")
@@ -15,7 +15,7 @@ _END64 = struct.Struct("<4s36x2Q20x22x")  # with the locator and the plain end r
 _UNSUMMED = re.compile(rb"PK\x01\x02.{12}\0{4}(?!\0{4})", re.DOTALL)  # an entry that has bytes, and a CRC of 0
 
 
-def digest(path: Path) -> str | None:
+def digest(path: Location) -> str | None:
     """For `torch.save`'s one archive, or DCP's many end to end. None for any other file, or if a sum is lacking."""
     with open(path, "rb", buffering=0) as file:
         total, end = xxh3_128(), os.fstat(file.fileno()).st_size

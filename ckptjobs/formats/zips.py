@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from ckptjobs.core import limits
 from ckptjobs.core.errors import Corrupt, Refusal
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.plan import Part, Trailer, size_of
-from ckptjobs.core.sources import RESTORE, Record, SourceFile
+from ckptjobs.engine.plan import Part, Trailer, size_of
+from ckptjobs.storage.sources import RESTORE, Record, SourceFile
+from ckptjobs.tensors.lazy import Lazy
 
 MAGIC = b"PK\x03\x04"
 

@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ckptjobs.core.execute import Context
     from ckptjobs.core.options import JobOptions
-    from ckptjobs.core.receipt import Receipt
+    from ckptjobs.engine.execute import Context
+    from ckptjobs.engine.receipt import Receipt
 
 JOBS = {
     "convert": "any checkpoint to Hugging Face, Megatron or DCP; the input is recognised",
@@ -36,7 +36,7 @@ def options_of(job: str) -> "type[JobOptions]":
 
 
 def run(job: str, options: "JobOptions", context: "Context | None" = None) -> "Receipt | None":
-    from ckptjobs.core.execute import Context, execute
+    from ckptjobs.engine.execute import Context, execute
 
     module, context = import_module(module_name(job)), context or Context()
     if hasattr(module, "run"):

@@ -9,15 +9,15 @@ from typing_extensions import Self
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.options import Flags, Folder, IterationOption, ModelName, flag
 from ckptjobs.core.patterns import Patterns
-from ckptjobs.core.plan import Plan
+from ckptjobs.engine.plan import Plan
 from ckptjobs.jobs.options import Exporting, FromDeepSpeed, FromMegatron, FromStateDict, ToMegatron
+from ckptjobs.pipeline.export import export, origin_for
+from ckptjobs.pipeline.extra_weights import Choice
+from ckptjobs.targets import dcp as dcp_writer
+from ckptjobs.targets import huggingface as hf_writer
+from ckptjobs.targets.megatron import target as megatron_output
 from ckptjobs.trainers import registry, runs
-from ckptjobs.trainers.fsdp import writer as dcp_writer
-from ckptjobs.trainers.huggingface import writer as hf_writer
-from ckptjobs.trainers.huggingface.export import export, origin_for
-from ckptjobs.trainers.huggingface.extra_weights import Choice
 from ckptjobs.trainers.megatron import flags
-from ckptjobs.trainers.megatron import output as megatron_output
 from ckptjobs.trainers.megatron.checkpoint import Format
 from ckptjobs.trainers.megatron.trainer import MegatronCheckpoint
 from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer

@@ -2,12 +2,12 @@
 
 from ckptjobs.core.options import Folder, ModelName
 from ckptjobs.core.patterns import Patterns
-from ckptjobs.core.plan import Plan
+from ckptjobs.engine.plan import Plan
 from ckptjobs.jobs.options import Exporting, FromDeepSpeed, FromStateDict
+from ckptjobs.pipeline.export import export, origin_for
+from ckptjobs.targets import huggingface
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.deepspeed.trainer import DEEPSPEED
-from ckptjobs.trainers.huggingface import writer
-from ckptjobs.trainers.huggingface.export import export, origin_for
 from ckptjobs.trainers.trainer import Selection
 
 
@@ -31,4 +31,4 @@ def plan(options: Options) -> Plan:
         checkpoint, options.origin_hf_dir, options.trust_remote_code, options.vocab_size, selection, lora
     )
     model = export(checkpoint, origin, selection, options.changes(lora))
-    return writer.plan(model, options.max_shard_size, options.allow_missing_weights)
+    return huggingface.plan(model, options.max_shard_size, options.allow_missing_weights)

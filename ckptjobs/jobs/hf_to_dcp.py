@@ -1,11 +1,11 @@
 """Convert a Hugging Face folder to a DCP checkpoint, under the names that the model has in memory."""
 
 from ckptjobs.core.options import Folder
-from ckptjobs.core.plan import Plan
+from ckptjobs.engine.plan import Plan
 from ckptjobs.jobs.options import FromHuggingFace
+from ckptjobs.pipeline.export import Changes, export, origin_for
+from ckptjobs.targets import dcp
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.fsdp import writer
-from ckptjobs.trainers.huggingface.export import Changes, export, origin_for
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
 from ckptjobs.trainers.trainer import Selection
 
@@ -30,4 +30,4 @@ def plan(options: Options) -> Plan:
         Selection(dequantize=True),
         Changes(allow_mismatch=options.allow_origin_mismatch, beside=options.beside()),
     )
-    return writer.plan(model, options.prefix)
+    return dcp.plan(model, options.prefix)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from ckptjobs.core.options import Folder, Texts
 from ckptjobs.core.patterns import Patterns
-from ckptjobs.core.plan import Plan
+from ckptjobs.engine.plan import Plan
 from ckptjobs.jobs.options import FromHuggingFace, ToMegatron
+from ckptjobs.pipeline.export import Changes, export, origin_for
+from ckptjobs.targets.megatron import target
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.huggingface.export import Changes, export, origin_for
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
-from ckptjobs.trainers.megatron import output
 from ckptjobs.trainers.megatron.checkpoint import Format
 from ckptjobs.trainers.trainer import Selection
 
@@ -35,4 +35,4 @@ def plan(options: Options) -> Plan:
         checkpoint, origin, selection, Changes(allow_mismatch=options.allow_origin_mismatch, beside=options.beside())
     )
     layout = options.megatron_layout(options.output_dir, options.format)
-    return output.plan(model, replace(layout, allow_incomplete_flags=options.allow_incomplete_flags))
+    return target.plan(model, replace(layout, allow_incomplete_flags=options.allow_incomplete_flags))

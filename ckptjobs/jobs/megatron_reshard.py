@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from ckptjobs.core.errors import Refusal, in_units, log
 from ckptjobs.core.options import Folder
-from ckptjobs.core.plan import Plan
+from ckptjobs.engine.plan import Plan
 from ckptjobs.jobs.options import Everyday, ToMegatron, WithoutOrigin
+from ckptjobs.targets.megatron import target
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.megatron import output
 from ckptjobs.trainers.megatron.checkpoint import Format
 from ckptjobs.trainers.megatron.interleaving import GluRows
 from ckptjobs.trainers.megatron.trainer import MEGATRON
@@ -40,10 +40,10 @@ def plan(options: Options) -> Plan:
     )
     optimizer_bytes = 0 if options.drop_optimizer else checkpoint.files.optimizer_bytes()
     if not optimizer_bytes:
-        return output.reshard(checkpoint, layout)
+        return target.reshard(checkpoint, layout)
     if options.format == "legacy":
         cause = f"it holds {in_units(optimizer_bytes)} of optimizer state, which we write only as torch_dist"
         raise Refusal(save.folder, cause, "Leave out --format legacy to keep it, or pass --drop-optimizer.")
     if checkpoint.format == "legacy" and not options.format:
         log.info("the output is torch_dist, as the optimizer is kept")
-    return output.reshard_with_optimizer(checkpoint, layout)
+    return target.reshard_with_optimizer(checkpoint, layout)

@@ -7,11 +7,11 @@ from typing_extensions import Self
 
 from ckptjobs.core.options import Flags, Folder, IterationOption, ModelName, Renamed
 from ckptjobs.core.patterns import Patterns
-from ckptjobs.core.plan import Plan
+from ckptjobs.engine.plan import Plan
 from ckptjobs.jobs.options import Exporting, FromMegatron
+from ckptjobs.pipeline.export import export, origin_for
+from ckptjobs.targets import huggingface
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.huggingface import writer
-from ckptjobs.trainers.huggingface.export import export, origin_for
 from ckptjobs.trainers.megatron.trainer import MEGATRON
 from ckptjobs.trainers.trainer import Selection
 
@@ -50,5 +50,5 @@ def plan(options: Options) -> Plan:
     origin = origin_for(checkpoint, options.hf_checkpoint, options.trust_remote_code, options.vocab_size, selection)
     model = export(checkpoint, origin, selection, options.changes())
     if options.check_same:
-        writer.require_same(model)
-    return writer.plan(model, options.max_shard_size, options.allow_missing_weights)
+        huggingface.require_same(model)
+    return huggingface.plan(model, options.max_shard_size, options.allow_missing_weights)

@@ -9,14 +9,14 @@ from typing_extensions import Self
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import Folder, ModelName, flag
-from ckptjobs.core.plan import Plan
+from ckptjobs.engine.plan import Plan
 from ckptjobs.jobs.options import Fitting, MegatronDegrees
+from ckptjobs.pipeline.export import Changes, Export, export, origin_for
+from ckptjobs.targets import dcp as dcp_writer
+from ckptjobs.targets.megatron import target as megatron_output
+from ckptjobs.targets.megatron.target import Layout
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.fsdp import writer as dcp_writer
-from ckptjobs.trainers.huggingface.export import Changes, Export, export, origin_for
-from ckptjobs.trainers.megatron import output as megatron_output
 from ckptjobs.trainers.megatron.interleaving import GluRows
-from ckptjobs.trainers.megatron.output import Layout
 from ckptjobs.trainers.megatron.trainer import MegatronCheckpoint
 from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer
 

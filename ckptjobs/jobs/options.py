@@ -11,16 +11,16 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.options import Folder, Force, IterationOption, JobOptions, ModelName, Size, Texts
 from ckptjobs.core.patterns import Patterns
+from ckptjobs.hf.weights.adapter_config import LoraChoice
 from ckptjobs.models import families
 from ckptjobs.models.family import Family
+from ckptjobs.pipeline.export import Changes
+from ckptjobs.pipeline.extra_weights import Choice
+from ckptjobs.targets.megatron.target import Layers, Layout
 from ckptjobs.trainers.deepspeed import tags
-from ckptjobs.trainers.huggingface.adapter_config import LoraChoice
-from ckptjobs.trainers.huggingface.export import Changes
-from ckptjobs.trainers.huggingface.extra_weights import Choice
 from ckptjobs.trainers.megatron import flags
 from ckptjobs.trainers.megatron.checkpoint import Format
 from ckptjobs.trainers.megatron.interleaving import GluRows
-from ckptjobs.trainers.megatron.output import Layers, Layout
 from ckptjobs.trainers.trainer import Selection
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}

@@ -6,7 +6,7 @@ Weights, biases, and the optimizer's masters and moments move together. All else
 from typing import Annotated
 
 from ckptjobs.core.options import Flags, Folder, IterationOption, Renamed
-from ckptjobs.core.plan import Plan
+from ckptjobs.engine.plan import Plan
 from ckptjobs.jobs.options import WithoutOrigin
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.megatron_llm import permute

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field
 
 from ckptjobs.core import limits
 from ckptjobs.core.options import Folder, Renamed
-from ckptjobs.core.plan import Plan
+from ckptjobs.engine.plan import Plan
 from ckptjobs.jobs.options import Everyday, WithoutOrigin
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.sat import reshard

@@ -9,15 +9,15 @@ from torch.distributed.checkpoint.storage import StorageReader
 from xxhash import xxh3_128_digest
 
 from ckptjobs.core.errors import Refusal, log, some
-from ckptjobs.core.lazy import Lazy
+from ckptjobs.live.ranks import Ranks
+from ckptjobs.live.shard_requests import Answer, Loaded, ShardRequests, answer
 from ckptjobs.live.state import State
 from ckptjobs.live.storage import Storage, open_storage
-from ckptjobs.live.team import Team
 from ckptjobs.live.transfer import transfer
-from ckptjobs.live.wishes import Answer, Loaded, Wishes, answer
+from ckptjobs.tensors.lazy import Lazy
 
 
-def _distinct(team: Team, wishes: Wishes) -> dict[Wishes, list[int]]:
+def _distinct(team: Ranks, wishes: ShardRequests) -> dict[ShardRequests, list[int]]:
     """On rank 0, the ranks that have each list of wishes. A thousand equal lists travel as one."""
     digests = team.gather(xxh3_128_digest(repr(wishes).encode()))
     alike: dict[bytes, list[int]] = defaultdict(list)
@@ -46,7 +46,7 @@ def rank0_load_and_broadcast_weights(
     stay on the meta device; with `strict`, either raises `Refusal` before any value changes. An error on any rank
     raises on all. The result lists the keys that were `loaded`, `missing` and `unused`.
     """
-    team = Team()
+    team = Ranks()
     storage: Storage | None = None
     tensors: dict[str, Lazy] = {}
 

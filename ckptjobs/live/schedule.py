@@ -6,9 +6,9 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
-from ckptjobs.core import dtypes
-from ckptjobs.core.boxes import Shape, regions
-from ckptjobs.core.reader import BLOCK
+from ckptjobs.tensors import dtypes
+from ckptjobs.tensors.boxes import Shape, regions
+from ckptjobs.tensors.reader import BLOCK
 
 ROUND = 32 << 20
 """The bytes of the checkpoint that move between two checks that all ranks are well."""

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor, Partial, Shard
 
-from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal
 from ckptjobs.formats.sharded_tensors import boxes, shard_of
+from ckptjobs.tensors.boxes import Shape
 
 # Under a pending reduction one rank gets the value and the others its neutral element, so the result is exact.
 _NEUTRAL = {"sum": -0.0, "product": 1.0, "bxor": 0.0}

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from ckptjobs.core.errors import Refusal
 from ckptjobs.live import shards
 from ckptjobs.live.schedule import Box
+from ckptjobs.live.shard_requests import Answer, Holdings, ShardRequest, ShardRequests
 from ckptjobs.live.shards import Part
 from ckptjobs.live.storage import dtype_name
-from ckptjobs.live.wishes import Answer, Holdings, Wish, Wishes
 
 _HARMLESS: set[Any] = {io.BytesIO, np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]}
 _HARMLESS |= {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"}
@@ -92,7 +92,7 @@ class State:
                     listed = self._tensors.get(shards.identity(tensor), [name])[0]
                     yield name, tensor, listed if listed in self._slots else None
 
-    def wishes(self) -> tuple[Wishes, Holdings]:
+    def wishes(self) -> tuple[ShardRequests, Holdings]:
         wishes = []
         holdings: dict[Hashable, tuple[int, tuple[Box, ...]]] = {}
         for names in self._tensors.values():
@@ -101,9 +101,9 @@ class State:
             # Told apart by what all ranks agree on, so that the ranks of one mesh number their holdings alike.
             kind = tensor.shape, getattr(tensor, "placements", None), getattr(tensor, "device_mesh", None), boxes
             number, _ = holdings.setdefault(kind, (len(holdings), boxes))
-            wishes.append(Wish(tuple(names), dtype_name(tensor.dtype), tuple(tensor.shape), number))
+            wishes.append(ShardRequest(tuple(names), dtype_name(tensor.dtype), tuple(tensor.shape), number))
         hollow = tuple(name for name, _, listed in self._hollow if listed is None)
-        return Wishes(tuple(wishes), tuple(self._objects), hollow), [boxes for _, boxes in holdings.values()]
+        return ShardRequests(tuple(wishes), tuple(self._objects), hollow), [boxes for _, boxes in holdings.values()]
 
     def prepare(self, answer: Answer, device: torch.device) -> dict[str, list[Part]]:
         """Where the tensors' values go. Those on the meta device get memory, which the model sees in `commit`."""

@@ -14,16 +14,17 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import StorageReader
 
-from ckptjobs.core import dtypes, engine
-from ckptjobs.core.boxes import Shape, regions
-from ckptjobs.core.dtypes import Array, DType
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Held, Lazy
-from ckptjobs.core.reader import Reader
-from ckptjobs.core.sources import RESTORE, require_unchanged, watching
-from ckptjobs.core.tiles import assemble
+from ckptjobs.engine import copier
 from ckptjobs.formats import dcp
 from ckptjobs.live.shards import window
+from ckptjobs.storage.sources import RESTORE, require_unchanged, watching
+from ckptjobs.tensors import dtypes
+from ckptjobs.tensors.boxes import Shape, regions
+from ckptjobs.tensors.dtypes import Array, DType
+from ckptjobs.tensors.lazy import Held, Lazy
+from ckptjobs.tensors.reader import Reader
+from ckptjobs.tensors.tiles import assemble
 
 _SLAB = 128 << 20  # most readers load a whole chunk for any part of it, so ask them seldom
 
@@ -53,7 +54,7 @@ class _Folder(Storage):
         with watching() as self._files:
             self._saved = dcp.Contents(folder)
         self.where, self.tensors, self.objects = str(folder), self._saved, set(self._saved.objects)
-        self.threads = engine.default_workers()
+        self.threads = copier.default_workers()
 
     def tensor(self, name: str, wanted: DType | None) -> Lazy:
         return self._saved[name]

@@ -10,13 +10,13 @@ from operator import sub
 import numpy as np
 import torch
 
-from ckptjobs.core.dtypes import Array
-from ckptjobs.core.lazy import Held, Lazy
-from ckptjobs.core.progress import progress
-from ckptjobs.core.reader import Reader
+from ckptjobs.engine.progress import progress
+from ckptjobs.live.ranks import Ranks
 from ckptjobs.live.schedule import Box, Hop, Message, Piece, Round, Schedule, rounds
 from ckptjobs.live.shards import Part, window
-from ckptjobs.live.team import Team
+from ckptjobs.tensors.dtypes import Array
+from ckptjobs.tensors.lazy import Held, Lazy
+from ckptjobs.tensors.reader import Reader
 
 _AHEAD = 3
 
@@ -107,7 +107,7 @@ def _dtype(piece: Piece) -> torch.dtype:
 
 
 def transfer(
-    team: Team, schedule: Schedule, parts: Mapping[str, Sequence[Part]], tensors: Mapping[str, Lazy], threads: int
+    team: Ranks, schedule: Schedule, parts: Mapping[str, Sequence[Part]], tensors: Mapping[str, Lazy], threads: int
 ) -> None:
     """Fill each rank's `parts` from `tensors`, which only rank 0 has and reads on so many threads."""
     todo = rounds(schedule, team.rank)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ckptjobs.core import fused, kernels
-from ckptjobs.core.boxes import Shape
-from ckptjobs.core.dtypes import FLOAT32, Array, DType
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Computed, Lazy, join, stack
-from ckptjobs.core.reader import BLOCK, Reader
-from ckptjobs.core.values import cast
+from ckptjobs.tensors import casts, fused
+from ckptjobs.tensors.boxes import Shape
+from ckptjobs.tensors.dtypes import FLOAT32, Array, DType
+from ckptjobs.tensors.lazy import Computed, Lazy, join, stack
+from ckptjobs.tensors.reader import BLOCK, Reader
+from ckptjobs.tensors.values import cast
 
 _FACTOR = re.compile(
     r"(?P<module>.+)\.(?P<kind>lora_(?:embedding_)?)(?P<side>[AB])(?:\.(?P<adapter>(?!bias$)[^.]+))??(?:\.weight)?"
@@ -142,7 +142,7 @@ def merged(weight: Lazy, factors: Factors, scale: float, transposed: bool, dtype
 
     def compute(start: Shape, out: Array, reader: Reader) -> None:
         size, share = 8 * (prod(left.shape) + prod(right.shape)), out.size / prod(weight.shape)
-        rows, columns = reader.shelf.value(compute, size, partial(widened_factors, reader), share)
+        rows, columns = reader.cache.value(compute, size, partial(widened_factors, reader), share)
         rows, columns = rows[start[0] : start[0] + len(out)], columns[:, start[1] : start[1] + out.shape[1]]
         fused.add_product(weight.crop(start, out.shape).read(reader), weight.dtype, out, dtype, rows, columns)
 
@@ -172,7 +172,7 @@ def _with_lengths(matrix: Lazy, lengths: Lazy, by_column: bool, dtype: DType, wh
             squares = np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
             factors = ratios(lengths.narrow(0, low, len(rows)), squares, reader)
             scaled = rows[:, start[1] : start[1] + out.shape[1]] * factors[:, None]
-            kernels.convert(scaled, FLOAT32, dtype, out[low - start[0] :][: len(rows)])
+            casts.convert(scaled, FLOAT32, dtype, out[low - start[0] :][: len(rows)])
 
     def by_columns(start: Shape, out: Array, reader: Reader) -> None:
         with lock:
@@ -182,7 +182,7 @@ def _with_lengths(matrix: Lazy, lengths: Lazy, by_column: bool, dtype: DType, wh
                     squares += np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
                 column_factors.append(ratios(lengths, squares, reader))
         factors = column_factors[0][start[1] : start[1] + out.shape[1]]
-        kernels.convert(matrix.crop(start, out.shape).values(reader) * factors, FLOAT32, dtype, out)
+        casts.convert(matrix.crop(start, out.shape).values(reader) * factors, FLOAT32, dtype, out)
 
     return Computed(dtype, matrix.shape, by_columns if by_column else by_rows)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, fields, is_dataclass
 from ckptjobs.core.errors import Refusal
 from ckptjobs.models.config import Config
 from ckptjobs.models.family import Family
+from ckptjobs.models.formula_names import CONFIG
 from ckptjobs.models.formulas import Formula, name_of
-from ckptjobs.models.scope import CONFIG
 
 _FACTS = ("layer", "depth")
 _LIKENESS = 0.85

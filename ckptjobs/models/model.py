@@ -6,15 +6,15 @@ from functools import cached_property
 from typing import Any
 
 from ckptjobs.core import limits
-from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.lazy import Lazy, zeros
 from ckptjobs.models.config import Config
 from ckptjobs.models.families import family_of
 from ckptjobs.models.family import EXPERT, SHARD, Family, Holdings, Module, Place, Rule
+from ckptjobs.models.formula_names import Scope, facts
 from ckptjobs.models.formulas import Formula, is_constant
 from ckptjobs.models.moves import Misfit, Move, Side
-from ckptjobs.models.scope import Scope, facts
+from ckptjobs.tensors.boxes import Shape
+from ckptjobs.tensors.lazy import Lazy, zeros
 
 Args = dict[str, Any]
 Shapes = dict[str, Shape]

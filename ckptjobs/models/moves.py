@@ -10,12 +10,12 @@ from functools import cached_property
 
 import numpy as np
 
-from ckptjobs.core.boxes import Shape, replaced
-from ckptjobs.core.dtypes import FLOAT32, Array
 from ckptjobs.core.errors import some
-from ckptjobs.core.lazy import Computed, Lazy, join, stack, zeros
-from ckptjobs.core.reader import Reader
 from ckptjobs.models.family import EXPERT, SHARD, Holdings
+from ckptjobs.tensors.boxes import Shape, replaced
+from ckptjobs.tensors.dtypes import FLOAT32, Array
+from ckptjobs.tensors.lazy import Computed, Lazy, join, stack, zeros
+from ckptjobs.tensors.reader import Reader
 
 
 class Misfit(Exception):

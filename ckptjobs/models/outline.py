@@ -11,8 +11,8 @@ from typing import Any
 from ckptjobs.models.config import Config
 from ckptjobs.models.families import model_types, shipped
 from ckptjobs.models.family import Family, Rule, Template
+from ckptjobs.models.formula_names import Scope, facts
 from ckptjobs.models.formulas import Formula
-from ckptjobs.models.scope import Scope, facts
 
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 

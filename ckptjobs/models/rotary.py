@@ -5,7 +5,7 @@ Hugging Face rotates row `i` with row `i + size / 2` ("halves"). Megatron-LLM ro
 
 import numpy as np
 
-from ckptjobs.core.dtypes import Array
+from ckptjobs.tensors.dtypes import Array
 
 
 def grouped_qkv_order(groups: int, queries: int, size: int, *, to_pairs: bool) -> Array:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.options import refuse_url
-from ckptjobs.core.reader import Reader
+from ckptjobs.pipeline.export import as_found, origin_for
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.reader import Reader
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.huggingface.export import as_found, origin_for
 
 if TYPE_CHECKING:
     import torch

@@ -8,18 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
-from ckptjobs.core import dtypes, engine, exits, options, receipt, storage
+from ckptjobs import storage
+from ckptjobs.core import exits, options
 from ckptjobs.core.errors import Corrupt, Refusal, natural, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.progress import progress
-from ckptjobs.core.reader import Reader
-from ckptjobs.core.values import cast, gap
-from ckptjobs.models import fp8
+from ckptjobs.engine import copier, receipt
+from ckptjobs.engine.progress import progress
+from ckptjobs.hf import file_names
+from ckptjobs.hf import folder as hf
+from ckptjobs.hf.origin import Origin, is_derived, open_model
+from ckptjobs.models.quantization import fp8
+from ckptjobs.models.training.adam import SLOTS, Optimizer
+from ckptjobs.pipeline.export import as_found
+from ckptjobs.tensors import dtypes
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.reader import Reader
+from ckptjobs.tensors.values import cast, gap
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.adam import SLOTS, Optimizer
-from ckptjobs.trainers.huggingface import folder as hf
-from ckptjobs.trainers.huggingface.export import as_found
-from ckptjobs.trainers.huggingface.origin import Origin, is_derived, open_model
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
 from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer
 
@@ -58,8 +62,8 @@ class Finding:
         return -(math.inf if self.largest is None else self.largest), natural(self.name)
 
 
-def _own_model(checkpoint: Checkpoint) -> hf.Model | None:
-    return hf.Model(checkpoint.save.folder) if hf.CONFIG in checkpoint.save.names else None
+def _own_model(checkpoint: Checkpoint) -> hf.ModelFolder | None:
+    return hf.ModelFolder(checkpoint.save.folder) if file_names.CONFIG in checkpoint.save.names else None
 
 
 def _under_origins_names(sides: Sequence[Checkpoint], origin: Origin, prefix: str | None) -> list[dict[str, Lazy]]:
@@ -213,7 +217,7 @@ def _findings(chosen: Options) -> tuple[int, list[Finding]]:
         return finding
 
     total = sum(tensor.nbytes for _, tensor, _, _ in pairs if tensor)
-    with Reader() as reader, progress("diff", total) as advance, ThreadPoolExecutor(engine.default_workers()) as pool:
+    with Reader() as reader, progress("diff", total) as advance, ThreadPoolExecutor(copier.default_workers()) as pool:
         found = [*besides, *filter(None, pool.map(compare, pairs)), *_unfinished_checks(reader)]
     return count, sorted(found, key=Finding.badness)
 

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from ckptjobs.core.errors import Refusal, log, some
-from ckptjobs.trainers.huggingface import architecture
-from ckptjobs.trainers.huggingface import folder as hf
+from ckptjobs.hf import file_names
+from ckptjobs.hf import folder as hf
+from ckptjobs.hf.modeling import architecture
 
 
 def _inputs(model: Any) -> dict[str, torch.Tensor] | None:
@@ -19,10 +20,10 @@ def _inputs(model: Any) -> dict[str, torch.Tensor] | None:
     return None
 
 
-def forward_faults(folder: hf.Model, trust_remote_code: bool) -> list[str]:
+def forward_faults(folder: hf.ModelFolder, trust_remote_code: bool) -> list[str]:
     """Unlike all else here, this takes the model's size in memory."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    with architecture.refusing(folder.name, "transformers cannot build this model", f"Mend its {hf.CONFIG}."):
+    with architecture.refusing(folder.name, "transformers cannot build this model", f"Mend its {file_names.CONFIG}."):
         kind = architecture.model_class(folder, trust_remote_code)
     try:
         with architecture.refusing(folder.name, "transformers cannot load and run it", ""), torch.no_grad():

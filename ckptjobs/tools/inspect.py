@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ckptjobs import jobs
-from ckptjobs.core import options, receipt
+from ckptjobs.core import options
 from ckptjobs.core.errors import Refusal, in_units, natural
-from ckptjobs.core.sources import read_json
+from ckptjobs.engine import receipt
+from ckptjobs.hf import compare_configs, folder
+from ckptjobs.hf.weights import adapter_config
 from ckptjobs.models import lora
+from ckptjobs.storage.sources import read_json
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.huggingface import adapter_config, folder, run_settings
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
 from ckptjobs.trainers.trainer import Checkpoint, Trainer
 
@@ -35,7 +37,7 @@ class Options(options.Options):
 
 
 def _convert_flags(trainer: Trainer, checkpoint: Checkpoint, names: Collection[str]) -> list[str]:
-    origin = [] if run_settings.saved_model(checkpoint.surroundings) else ["--origin-hf-dir", "ORIGIN"]
+    origin = [] if compare_configs.saved_model(checkpoint.surroundings) else ["--origin-hf-dir", "ORIGIN"]
     if not lora.has_factors(names):
         return origin or (["--to", "dcp"] if trainer is HUGGING_FACE else [])
     config = adapter_config.locate(checkpoint.surroundings, lora.adapter_names(names))

@@ -3,19 +3,21 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from ckptjobs.core import engine, receipt, storage
+from ckptjobs import storage
 from ckptjobs.core.errors import Corrupt, Difference, Refusal, log, some
-from ckptjobs.core.progress import progress
-from ckptjobs.core.reader import Reader
-from ckptjobs.core.sources import named_by
-from ckptjobs.core.values import blocks, cast, same_bits
+from ckptjobs.engine import copier, receipt
+from ckptjobs.engine.progress import progress
+from ckptjobs.hf import file_names
+from ckptjobs.hf import folder as hf
+from ckptjobs.hf.origin import open_model
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import named_by
+from ckptjobs.tensors.reader import Reader
+from ckptjobs.tensors.values import blocks, cast, same_bits
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.huggingface import folder as hf
-from ckptjobs.trainers.huggingface.origin import open_model
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Findings:
     """Files that came later, and are not checked."""
 
 
-def _file_faults(folder: Path, written: receipt.Receipt) -> list[str]:
+def _file_faults(folder: Location, written: receipt.Receipt) -> list[str]:
     def fault(name: str) -> str | None:
         path, noted = named_by(folder / receipt.NAME, name), written.files[name]
         if not storage.is_file(path):
@@ -40,11 +42,11 @@ def _file_faults(folder: Path, written: receipt.Receipt) -> list[str]:
         return None if is_intact else f"{name} has another checksum than it was written with"
 
     total = sum(noted["size"] for noted in written.files.values())
-    with progress("verify", total) as advance, ThreadPoolExecutor(engine.default_workers()) as pool:
+    with progress("verify", total) as advance, ThreadPoolExecutor(copier.default_workers()) as pool:
         return list(filter(None, pool.map(fault, written.files)))
 
 
-def _value_faults(folder: Path, written: receipt.Receipt) -> Iterator[str]:
+def _value_faults(folder: Location, written: receipt.Receipt) -> Iterator[str]:
     tensors = runs.open_any(folder)[1].state.weights
     with Reader() as reader, np.errstate(invalid="ignore"):
         for name, tensor in tensors.items():
@@ -64,7 +66,7 @@ def _value_faults(folder: Path, written: receipt.Receipt) -> Iterator[str]:
         yield f"every tensor equals that of the origin {name}, so training has changed nothing"
 
 
-def examine(folder: Path, *, values: bool, load: bool, trust_remote_code: bool | None = None) -> Findings:
+def examine(folder: Location, *, values: bool, load: bool, trust_remote_code: bool | None = None) -> Findings:
     """Code is trusted as the receipt says, unless the caller says."""
     try:
         written = receipt.read(folder, checked=True)
@@ -77,24 +79,24 @@ def examine(folder: Path, *, values: bool, load: bool, trust_remote_code: bool |
     faults = _file_faults(folder, written)
     if values and not faults:
         faults += _value_faults(folder, written)
-    if load and hf.CONFIG not in written.files:
+    if load and file_names.CONFIG not in written.files:
         log.warning("%s: not loaded, as it is no Hugging Face model", folder)
     elif load and not faults:
         from ckptjobs.tools.forward import forward_faults
 
         trusted = written.options.get("trust_remote_code") if trust_remote_code is None else trust_remote_code
-        faults += forward_faults(hf.Model(folder), bool(trusted))
+        faults += forward_faults(hf.ModelFolder(folder), bool(trusted))
     if not faults:
         sound = "; values are sound" if values else ""
         log.info("%s: %d files are as they were written%s", folder, len(written.files), sound)
     return Findings(len(written.files), faults, added)
 
 
-def complaint(folder: Path | str, faults: Sequence[str]) -> str:
+def complaint(folder: Location | str, faults: Sequence[str]) -> str:
     return "\n  ".join([f"{folder}: it fails the check:", *faults])
 
 
-def check(folder: Path, *, values: bool, load: bool) -> None:
+def check(folder: Location, *, values: bool, load: bool) -> None:
     """Raise `Difference` with all that is wrong."""
     if faults := examine(folder, values=values, load=load).faults:
         raise Difference(complaint(folder, faults))

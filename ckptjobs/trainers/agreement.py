@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.receipt import Iteration
+from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.location import Location
 
 _RANK_IN_NAME = re.compile(r"(?:bf16_)?(zero_pp|mp)_rank_([0-9]{1,9})_")
 
@@ -44,20 +44,20 @@ def disagreement(values: Mapping[str, str]) -> str:
     return "; ".join(found[:5]) if len(found) > 1 else ""
 
 
-def require_agreement(folder: Path, facts: Mapping[str, Mapping[str, str]]) -> None:
+def require_agreement(folder: Location, facts: Mapping[str, Mapping[str, str]]) -> None:
     """`facts` maps what a fact is about to its value on each rank."""
     if faults := [f"{what} ({found})" for what, values in facts.items() if (found := disagreement(values))]:
         fix = "They come from different saves. Remove the stale files, or choose another iteration."
         raise Refusal(folder, f"its ranks disagree on {some(faults, 3)}", fix)
 
 
-def require_same_facts(folder: Path, by_rank: Mapping[str, Mapping[str, str]]) -> None:
+def require_same_facts(folder: Location, by_rank: Mapping[str, Mapping[str, str]]) -> None:
     """The same, from each rank's facts."""
     topics = next(iter(by_rank.values()))
     require_agreement(folder, {what: {rank: facts[what] for rank, facts in by_rank.items()} for what in topics})
 
 
-def require_own_names(saved_as: Mapping[Path, str]) -> None:
+def require_own_names(saved_as: Mapping[Location, str]) -> None:
     """Refuse files that lie under another rank's name. `saved_as` has the name that `torch.save` stored in each."""
     renamed = []
     for path, stored in saved_as.items():

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import storage
-from ckptjobs.core.sources import read_json
+from ckptjobs import storage
 from ckptjobs.models.config import Config
 from ckptjobs.models.functions import equal
 from ckptjobs.models.model import MOST_LAYERS
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import read_json
 from ckptjobs.trainers.agreement import section
 
 Settings = dict[str, Any]
@@ -24,7 +24,7 @@ _SCALING_KEYS = ("factor", "original_max_position_embeddings", "low_freq_factor"
 _UNSCALED = (None, 1, False)
 
 
-def differences(surroundings: Sequence[Path], origin: Mapping[str, Any]) -> list[str]:
+def differences(surroundings: Sequence[Location], origin: Mapping[str, Any]) -> list[str]:
     path = next(filter(storage.is_file, (folder / _CONFIG for folder in surroundings)), None)
     model = section(read_json(path), "model") if path else {}
     layers = model.get("n_layers", origin.get("num_hidden_layers"))

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.trainers.huggingface import prefixes
-from ckptjobs.trainers.huggingface.matching import Found
-from ckptjobs.trainers.huggingface.origin import RIGHT_ORIGIN, Origin
-from ckptjobs.trainers.state import State, Tensors
+from ckptjobs.hf.origin import RIGHT_ORIGIN, Origin
+from ckptjobs.hf.weights import prefixes
+from ckptjobs.hf.weights.matching import Found
+from ckptjobs.models.training.state import State, Tensors
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.lazy import Lazy
 
 _PARAMETERS = {"weight": "weight", "scale": "weight", "bias": "bias"}
 
@@ -111,7 +111,7 @@ NAMINGS = (OLMO_CORE, _TORCHTUNE, _TORCHTITAN)
 """The first whose mark is there counts. torchtune has torchtitan's mark too."""
 
 
-def naming_of(names: Collection[str], origin: Origin, where: Path) -> Naming | None:
+def naming_of(names: Collection[str], origin: Origin, where: Location) -> Naming | None:
     """None if the names are to be taken for transformers' own."""
     naming = next((naming for naming in NAMINGS if naming.marks(names)), None)
     model_type = str(origin.config.get("model_type"))
@@ -123,7 +123,7 @@ def naming_of(names: Collection[str], origin: Origin, where: Path) -> Naming | N
     raise Refusal(where, cause, f"{RIGHT_ORIGIN} The model types that work are {', '.join(naming.variants)}.")
 
 
-def find(naming: Naming, state: State, config: Mapping[str, Any], prefix: str | None, where: Path) -> Found:
+def find(naming: Naming, state: State, config: Mapping[str, Any], prefix: str | None, where: Location) -> Found:
     variant = naming.variants[config["model_type"]]
     match = prefixes.match(state.weights, _endings(state.weights, naming, variant), prefix, where)
     found = Found.under(match, state, where)
@@ -136,7 +136,7 @@ def _endings(names: Iterable[str], naming: Naming, variant: Variant) -> set[str]
     return {ending for ending in endings if naming.hf_name(ending, variant)}
 
 
-def _to_hf(tensors: Tensors, naming: Naming, config: Mapping[str, Any], where: Path) -> Tensors:
+def _to_hf(tensors: Tensors, naming: Naming, config: Mapping[str, Any], where: Location) -> Tensors:
     """Names that have no rule stay, for the check against the origin to refuse."""
     variant, queries = naming.variants[config["model_type"]], config.get("num_attention_heads")
     heads = {"q_proj": queries, "k_proj": config.get("num_key_value_heads") or queries}

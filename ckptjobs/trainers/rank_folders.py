@@ -2,23 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from ckptjobs.core.errors import Refusal, some
+from ckptjobs.storage.location import Location
 from ckptjobs.trainers.agreement import brief, require_same_facts
 
 _SAME_ON_ALL_RANKS = ("seed", "lr", "consumed_train_samples")
 
 
-def require_one_run(folder: Path, args: Mapping[str, Mapping[str, Any]]) -> None:
+def require_one_run(folder: Location, args: Mapping[str, Mapping[str, Any]]) -> None:
     """`args` are each rank folder's. Two runs of one model reach the same iterations, and their shapes are alike."""
     facts = {name: {f"args.{key}": brief(its.get(key)) for key in _SAME_ON_ALL_RANKS} for name, its in args.items()}
     require_same_facts(folder, facts)
 
 
 def require_own_places(
-    folder: Path, stages: Sequence[Sequence[str]], args: Mapping[str, Mapping[str, Any]], tp: int
+    folder: Location, stages: Sequence[Sequence[str]], args: Mapping[str, Mapping[str, Any]], tp: int
 ) -> None:
     """Refuse files in each other's folders, by `args.rank`. It counts tensor ranks fastest, and stages after experts.
 

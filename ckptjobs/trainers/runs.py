@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ckptjobs.core import exits, storage
+from ckptjobs import storage
+from ckptjobs.core import exits
 from ckptjobs.core.cached import cached_property
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.receipt import Iteration
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers import registry
 from ckptjobs.trainers.registry import TRAINERS
 from ckptjobs.trainers.save import TRACKER, Save, megatron_folder, order, tracker_text
@@ -28,7 +30,7 @@ def iteration_of(name: str) -> Iteration | None:
     return None
 
 
-def _iteration_inside(home: Path) -> Iteration | None:
+def _iteration_inside(home: Location) -> Iteration | None:
     """A run's folder holds logs, weights and other people's folders too, and those are not looked into."""
     if home.suffix[1:].isalpha() and home.suffix != ".ckpt":
         return None
@@ -41,7 +43,7 @@ def _iteration_inside(home: Path) -> Iteration | None:
         return None
 
 
-def _modified(path: Path) -> int:
+def _modified(path: Location) -> int:
     status = storage.status(path)
     return status.st_mtime_ns if status else 0
 
@@ -49,7 +51,7 @@ def _modified(path: Path) -> int:
 class _Run:
     """A folder, seen as a run. It may be none."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Location) -> None:
         self.root = root
 
     @cached_property
@@ -57,7 +59,7 @@ class _Run:
         return storage.names(self.root)
 
     @cached_property
-    def tracker(self) -> Path | None:
+    def tracker(self) -> Location | None:
         names = dict.fromkeys([TRACKER, *(name for trainer in TRAINERS for name in trainer.trackers)])
         return next(filter(storage.is_file, (self.root / name for name in names)), None)
 
@@ -86,13 +88,13 @@ class _Run:
         return iteration
 
     @cached_property
-    def homes(self) -> dict[Iteration, Path]:
+    def homes(self) -> dict[Iteration, Location]:
         """Each iteration's folder or file, oldest first.
 
         Of several for one iteration, the tracker's counts, else one with the number in its name, else the newest.
         """
-        numbered: dict[Iteration, list[Path]] = {}
-        others: dict[Iteration, list[Path]] = {}
+        numbered: dict[Iteration, list[Location]] = {}
+        others: dict[Iteration, list[Location]] = {}
         for name, iteration in zip(self.names, overlapped(self._iteration_at, self.names), strict=True):
             if iteration is not None:
                 kind = numbered if iteration_of(name) is not None or name == self._tracker_text else others
@@ -111,7 +113,7 @@ class _Run:
         names = some(home.name for home in reversed(self.homes.values()))
         return f"The iterations here are {some(reversed(self.homes))} ({names})." if names else "There is none here."
 
-    def _best(self, homes: Sequence[Path]) -> Path:
+    def _best(self, homes: Sequence[Location]) -> Location:
         if len(homes) == 1:
             return homes[0]
         return max(homes, key=lambda home: (home.name == self._tracker_text, _modified(home)))
@@ -148,22 +150,22 @@ class _Run:
         raise Refusal(self.root, cause, f"Choose one with --iteration. {there}")
 
 
-def saves(root: Path) -> list[Save]:
+def saves(root: Location) -> list[Save]:
     """The saves in a run's folder, oldest first. Empty if the folder is no run."""
     return _Run(root).saves()
 
 
-def _home_of(path: Path) -> Path:
+def _home_of(path: Location) -> Location:
     home = Path(os.path.abspath(path))
     return home.parent if any(home.name in trainer.model_folders for trainer in TRAINERS) else home
 
 
-def iteration_by_name(path: Path) -> Iteration | None:
+def iteration_by_name(path: Location) -> Iteration | None:
     """That of the save which a path names, or whose model folder it names, if the path itself says."""
     return iteration_of(_home_of(path).name)
 
 
-def at(path: Path) -> Save:
+def at(path: Location) -> Save:
     """The save that a path names directly: an iteration's folder or file, a part of one, or anything else."""
     home = _home_of(path)
     iteration = iteration_of(home.name)
@@ -183,7 +185,7 @@ def at(path: Path) -> Save:
         return save
 
 
-def choose(path: Path, iteration: Iteration | None = None) -> Save:
+def choose(path: Location, iteration: Iteration | None = None) -> Save:
     """The save that the user means: one of a run's if `path` is a run, and else `path` itself."""
     if not storage.exists(path):
         raise Refusal(path, "there is no such folder", "Name the checkpoint's folder.")
@@ -205,7 +207,7 @@ def choose(path: Path, iteration: Iteration | None = None) -> Save:
     return direct
 
 
-def _recognised(path: Path, iteration: Iteration | None, accepted: Sequence[Trainer]) -> tuple[Trainer, Save]:
+def _recognised(path: Location, iteration: Iteration | None, accepted: Sequence[Trainer]) -> tuple[Trainer, Save]:
     save = choose(path, iteration)
     _ = save.source  # taken before anything is read, so that a later save shows as a change
     trainer = registry.trainer_of(save, accepted)
@@ -215,20 +217,20 @@ def _recognised(path: Path, iteration: Iteration | None, accepted: Sequence[Trai
     return trainer, save
 
 
-def choose_for(trainer: Trainer, path: Path, iteration: Iteration | None) -> Save:
+def choose_for(trainer: Trainer, path: Location, iteration: Iteration | None) -> Save:
     """For a job that reads one trainer's files itself. Another trainer's save is refused."""
     return _recognised(path, iteration, [trainer])[1]
 
 
 def open_for_job(
-    path: Path, iteration: Iteration | None, accepted: Sequence[Trainer] = ()
+    path: Location, iteration: Iteration | None, accepted: Sequence[Trainer] = ()
 ) -> tuple[Trainer, Checkpoint]:
     """Choose, recognise and read. `accepted` are the trainers that the job reads, if not all."""
     trainer, save = _recognised(path, iteration, accepted)
     return trainer, trainer.read(save)
 
 
-def open_any(path: Path, iteration: Iteration | None = None) -> tuple[Trainer, Checkpoint]:
+def open_any(path: Location, iteration: Iteration | None = None) -> tuple[Trainer, Checkpoint]:
     """For a tool, which writes nothing, and so may take the newest save of a run that has lost its tracker."""
     save = choose(path, iteration)
     trainer = registry.trainer_of(save)

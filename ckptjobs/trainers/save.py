@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from xxhash import xxh3_64_hexdigest
 
-from ckptjobs.core import storage
+from ckptjobs import storage
 from ckptjobs.core.cached import cached_property
-from ckptjobs.core.receipt import Iteration, Source
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine.receipt import Iteration, Source
 from ckptjobs.formats import dcp
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.streams import overlapped
 
 if TYPE_CHECKING:
     from ckptjobs.trainers.trainer import Trainer
@@ -32,7 +33,7 @@ def megatron_folder(iteration: Iteration) -> str:
     return iteration if iteration == "release" else f"iter_{iteration:07d}"
 
 
-def tracker_text(tracker: Path) -> str:
+def tracker_text(tracker: Location) -> str:
     return storage.read_bytes(tracker, 300).decode("utf-8-sig", "replace").strip()
 
 
@@ -41,14 +42,14 @@ class Save:
     """One saved checkpoint, finished or not. `runs` makes these."""
 
     trainers: "Sequence[Trainer]" = field(repr=False, compare=False)
-    home: Path
+    home: Location
     """The iteration's folder or file, or whichever the user named."""
     iteration: Iteration | None = None
-    root: Path | None = None
+    root: Location | None = None
     """The run's folder, where the tracker lies, if `home` is an iteration of a run."""
     ahead: bool = False
     """The run's tracker has not reached this iteration."""
-    previous: Path | None = None
+    previous: Location | None = None
     """The run's save before this one."""
 
     @cached_property
@@ -60,7 +61,7 @@ class Save:
         return not self.names_at_home and storage.is_file(self.home)
 
     @cached_property
-    def folder(self) -> Path:
+    def folder(self) -> Location:
         """Where the model is: `home`, or the subfolder in which the trainer puts it."""
         if dcp.index_names(self.names_at_home):
             return self.home
@@ -76,7 +77,7 @@ class Save:
         return self.names_at_home if self.folder == self.home else storage.names(self.folder)
 
     @property
-    def surroundings(self) -> list[Path]:
+    def surroundings(self) -> list[Location]:
         """The folders of this save, innermost first, in which its trainer may have left a config."""
         folders = [self.folder, self.home]
         parent = Path(os.path.abspath(self.home)).parent

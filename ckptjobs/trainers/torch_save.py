@@ -1,21 +1,20 @@
 """A whole checkpoint in one file: a bare state dict, or Lightning's, Composer's or accelerate's."""
 
-from pathlib import Path
-
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
 from ckptjobs.formats import safetensors_file, torch_file
+from ckptjobs.hf.weights import prefixes
+from ckptjobs.models.training.state import State
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.agreement import dotted
 from ckptjobs.trainers.fsdp.conventions import require_one_model
-from ckptjobs.trainers.huggingface import prefixes
 from ckptjobs.trainers.save import Save
-from ckptjobs.trainers.state import State
 from ckptjobs.trainers.trainer import Checkpoint, Description, Trainer
 
 _ACCELERATE_FILE = "pytorch_model_fsdp.bin"
 
 
-def _file_of(save: Save) -> Path:
+def _file_of(save: Save) -> Location:
     return save.folder if save.is_file else save.folder / _ACCELERATE_FILE
 
 

@@ -3,24 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Literal
 
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.patterns import Patterns
-from ckptjobs.core.receipt import Iteration
+from ckptjobs.engine.receipt import Iteration
 from ckptjobs.formats.dcp import Header
+from ckptjobs.hf.folder import ModelFolder
+from ckptjobs.hf.origin import Origin
+from ckptjobs.hf.run_files import RunFiles
+from ckptjobs.hf.weights import matching, prefixes, vocabulary
+from ckptjobs.hf.weights.matching import Found
 from ckptjobs.models.family import Family
+from ckptjobs.models.training.adam import WEIGHTS_ALONE, Optimizer
+from ckptjobs.models.training.state import State
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers import olmo_settings, own_names
-from ckptjobs.trainers.adam import WEIGHTS_ALONE, Optimizer
-from ckptjobs.trainers.huggingface import matching, prefixes, vocabulary
-from ckptjobs.trainers.huggingface.folder import Model
-from ckptjobs.trainers.huggingface.matching import Found
-from ckptjobs.trainers.huggingface.origin import Origin
-from ckptjobs.trainers.huggingface.run_files import RunFiles
 from ckptjobs.trainers.save import Save
-from ckptjobs.trainers.state import State
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Selection:
     """A user's own, in place of the one that the model's type names."""
     glu_rows: Literal["halves", "interleaved"] | None = None
     model_type: str | None = None
-    tokenizer: Path | None = None
+    tokenizer: Location | None = None
     optimizer: bool = False
 
 
@@ -95,7 +95,7 @@ class Checkpoint:
         """How many rows of the vocabulary the run's own files account for, if they say."""
         return vocabulary.trained_size(run, self.state.weights, origin_size)
 
-    def derived_model(self, selection: Selection, vocab_size: int | None) -> Model | None:
+    def derived_model(self, selection: Selection, vocab_size: int | None) -> ModelFolder | None:
         """What stands in for the origin, if the trainer's own settings say enough."""
         return None
 
@@ -147,7 +147,7 @@ class Trainer(ABC):
         """Whether the save shows a sign that this trainer has not finished it. Every trainer is asked of every save."""
         return False
 
-    def iteration_inside(self, home: Path) -> Iteration | None:
+    def iteration_inside(self, home: Location) -> Iteration | None:
         """The iteration of a run's entry whose name gives none, such as `last.ckpt`. None if it is no save."""
         return None
 

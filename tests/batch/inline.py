@@ -11,7 +11,7 @@ from unittest import mock
 
 from ckptjobs.batch import clock, launch, local
 from tests.batch.project import Project
-from tests.faults.every_call import InlineExecutor, inline_worker
+from tests.engine.faults.every_call import InlineExecutor, inline_worker
 
 HOUR, DAY = 3600, 86400
 _job_ids = itertools.count(1)

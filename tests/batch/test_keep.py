@@ -3,7 +3,7 @@ import os
 import shutil
 import time
 
-from ckptjobs.core import storage
+from ckptjobs import storage
 from tests.batch.project import RECORD_AFTER
 from tests.helpers import assert_refused, snapshot
 

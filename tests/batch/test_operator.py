@@ -15,7 +15,7 @@ from ckptjobs.batch import manifest
 from ckptjobs.core.errors import in_units
 from tests.batch.inline import DAY
 from tests.batch.project import RECORD_AFTER, RECORD_ALERT, metrics
-from tests.faults.every_call import Calls
+from tests.engine.faults.every_call import Calls
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok
 
 

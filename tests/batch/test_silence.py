@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from ckptjobs.batch import contents
-from ckptjobs.core import receipt
+from ckptjobs.engine import receipt
 from ckptjobs.trainers import runs
 from tests.batch.inline import DAY, HOUR
 from tests.batch.project import RECORD_AFTER

@@ -2,8 +2,8 @@ import pickle
 
 import pytest
 
-from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats import pickles
+from ckptjobs.storage.sources import SourceFile
 
 
 @pytest.mark.parametrize("length", range(18))

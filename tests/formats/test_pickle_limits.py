@@ -11,8 +11,8 @@ from collections import OrderedDict
 import pytest
 import torch
 
-from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats import pickles
+from ckptjobs.storage.sources import SourceFile
 
 ONE, PUT, GET = b"K\x01", b"q\x00", b"h\x00"
 SIZE, ORDERED, UNKNOWN = b"ctorch\nSize\n", b"ccollections\nOrderedDict\n", b"ctrainer\nState\n"

@@ -15,10 +15,10 @@ import torch.distributed.checkpoint as torch_dcp
 from safetensors.torch import load_file, save_file
 
 from ckptjobs import Refusal
-from ckptjobs.core import engine
-from ckptjobs.core.plan import alone
-from ckptjobs.core.reader import Reader
+from ckptjobs.engine import copier
+from ckptjobs.engine.plan import alone
 from ckptjobs.formats import dcp, dcp_writer, safetensors_file, torch_file
+from ckptjobs.tensors.reader import Reader
 from tests.helpers import assert_same_bits, assert_same_tensors, bits, save_dcp
 
 
@@ -45,7 +45,7 @@ class Folder:
 
 def write(files, folder):
     folder.mkdir(exist_ok=True)
-    engine.write(alone(files), Folder(folder), 3, lambda count: None)
+    copier.write(alone(files), Folder(folder), 3, lambda count: None)
 
 
 def tensors():

@@ -14,12 +14,12 @@ import atheris
 
 name, seconds = sys.argv[1:3]
 with atheris.instrument_imports(include=["ckptjobs", "yaml"], enable_loader_override=False):
-    import ckptjobs.core.execute
+    import ckptjobs.engine.execute
     import ckptjobs.jobs.fsdp_to_hf
     from tests.fuzz import targets
 
 if name == "dcp_metadata":
-    import ckptjobs.trainers.huggingface.architecture  # noqa: F401  (or the first input that needs transformers would time out)
+    import ckptjobs.hf.modeling.architecture  # noqa: F401  (or the first input that needs transformers would time out)
 
 logging.disable()
 home = Path(tempfile.mkdtemp(prefix="ckptjobs-fuzz-"))

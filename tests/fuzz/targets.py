@@ -8,11 +8,11 @@ from contextlib import suppress
 
 import ckptjobs
 from ckptjobs.batch.manifest import parse as parse_manifest
-from ckptjobs.core.boxes import regions
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.reader import Reader
-from ckptjobs.core.sources import Record, SourceFile
 from ckptjobs.formats import dcp_safetensors, safetensors_file, torch_file
+from ckptjobs.storage.sources import Record, SourceFile
+from ckptjobs.tensors.boxes import regions
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.reader import Reader
 from ckptjobs.trainers.fsdp import rank_files as verl
 
 

@@ -17,7 +17,7 @@ from ckptjobs import Refusal
 from ckptjobs import rank0_load_and_broadcast_weights as load
 from tests.helpers import assert_same_bits, assert_same_tensors, on_ranks, save_dcp
 from tests.live.models import ModelState, Net, OptimizerState, device, spread, whole
-from tests.qkv.comparing import assert_same_trees
+from tests.trainers.megatron_llm.comparing import assert_same_trees
 
 
 @pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])

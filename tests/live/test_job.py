@@ -15,11 +15,11 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import ckptjobs
 from ckptjobs import jobs
-from ckptjobs.core.dtypes import FLOAT32
-from ckptjobs.core.execute import Context
-from ckptjobs.core.lazy import Held
+from ckptjobs.engine.execute import Context
 from ckptjobs.jobs.broadcast_load.proof import prove
-from ckptjobs.live.team import Team
+from ckptjobs.live.ranks import Ranks
+from ckptjobs.tensors.dtypes import FLOAT32
+from ckptjobs.tensors.lazy import Held
 from tests.helpers import assert_refused, assert_same_tensors, cli, ok, on_ranks, save_dcp, snapshot, tiny_model, words
 
 
@@ -84,7 +84,7 @@ def as_one_of_the_ranks(flags, out):
     held = distribute_tensor(values.clone(), init_device_mesh("cpu", (3,)), [Shard(0)])
     held.to_local()[0, 0] += dist.get_rank() == 2
     with pytest.raises(ckptjobs.Difference, match=r": weight on rank 2$"):
-        prove(Team(), {"weight": held}, {"weight": Held(values.numpy(), FLOAT32)})
+        prove(Ranks(), {"weight": held}, {"weight": Held(values.numpy(), FLOAT32)})
     return receipt and receipt.batch, len(seen)
 
 

@@ -16,7 +16,7 @@ from ckptjobs import rank0_load_and_broadcast_weights as load
 from ckptjobs.live import storage
 from tests.helpers import assert_same_tensors, save_dcp
 from tests.live.models import ModelState, Net
-from tests.qkv.comparing import assert_same_trees
+from tests.trainers.megatron_llm.comparing import assert_same_trees
 
 
 class OwnReader(dcp.FileSystemReader):

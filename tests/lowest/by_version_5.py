@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from tests.helpers import save_dcp
-from tests.megatron.bridge.models import BRIDGED
-from tests.megatron.models import MODELS
-from tests.megatron.origins import logits
+from tests.trainers.megatron.bridge.models import BRIDGED
+from tests.trainers.megatron.models import MODELS
+from tests.trainers.megatron.origins import logits
 
 KNOWN_TO_4 = ["llama", "mistral", "gpt2", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"]
 KNOWN_TO_4 += ["gemma", "gemma2", "gemma3_text", "nemotron", "olmoe"]

@@ -9,7 +9,7 @@ import transformers
 
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok, save_dcp, tiny_model
 from tests.lowest.by_version_5 import KNOWN_TO_4, LATER
-from tests.megatron.models import TOKENS
+from tests.trainers.megatron.models import TOKENS
 
 SAVED = Path(os.environ.get("CKPTJOBS_TEST_VERSION_5", ""))
 

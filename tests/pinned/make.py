@@ -20,8 +20,8 @@ from ckptjobs.batch.task import Task
 from ckptjobs.cli import COMMANDS
 from ckptjobs.jobs import JOBS
 from tests.helpers import cli, ok, save_dcp, tiny_model
-from tests.qkv import saving as megatron_llm
-from tests.sat import saving as sat
+from tests.trainers.megatron_llm import saving as megatron_llm
+from tests.trainers.sat import saving as sat
 
 PINNED = Path(__file__).resolve().parent
 HOME = Path("/tmp/ckptjobs-first-release")

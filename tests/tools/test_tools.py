@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import save_file
 
 import ckptjobs
-from tests.fsdp import trainers
 from tests.helpers import assert_refused, assert_same_bits, cli, hf_weights, ok, on_ranks, save_dcp
-from tests.qkv.saving import save_megatron_llm
-from tests.sat.saving import save_sat
+from tests.trainers.fsdp import trainers
+from tests.trainers.megatron_llm.saving import save_megatron_llm
+from tests.trainers.sat.saving import save_sat
 
 LLAMAS = ["trained", "dcp", "safetensors", "verl", "torch_dist", "legacy", "bin"]
 FORMATS = dict(

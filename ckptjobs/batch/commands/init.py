@@ -7,16 +7,16 @@ import textwrap
 from pathlib import Path
 from typing import Annotated
 
-from ckptjobs import jobs
+from ckptjobs import jobs, storage
 from ckptjobs.batch import document, editing
 from ckptjobs.batch.ledger import rewrite
 from ckptjobs.batch.manifest import parse
-from ckptjobs.core import exits, storage
+from ckptjobs.core import exits
 from ckptjobs.core import options as base
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import Flags, Folder, ModelName, Positional
+from ckptjobs.hf import compare_configs
 from ckptjobs.trainers import registry, runs
-from ckptjobs.trainers.huggingface import run_settings
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
 from ckptjobs.trainers.save import Save
 from ckptjobs.trainers.trainer import Trainer
@@ -111,7 +111,7 @@ def _entry(options: Options) -> tuple[str, str, Trainer, bool]:
     """The run's name and YAML, its trainer, and whether the origin is still to be filled in."""
     folder, manifest, origin = options.checkpoint, options.manifest, options.origin_hf_dir
     trainer, save = _newest_known(folder)
-    lacks_origin = trainer.job == "convert" and not origin and not run_settings.saved_model(save.surroundings)
+    lacks_origin = trainer.job == "convert" and not origin and not compare_configs.saved_model(save.surroundings)
     if origin and storage.exists(Path(origin)):
         origin = _seen_from(manifest, Path(origin))
     output, rest = _output_and_options(trainer, save, "/path/to/the/origin" if lacks_origin else origin)

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from ckptjobs import storage
 from ckptjobs.batch import items, manifest, survey
 from ckptjobs.batch.commands import history
 from ckptjobs.batch.commands.shared import OnRun
 from ckptjobs.batch.ledger import Ledger
-from ckptjobs.core import exits, storage
+from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import IterationOption, Positional
 from ckptjobs.trainers.save import order

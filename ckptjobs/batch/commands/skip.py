@@ -11,7 +11,7 @@ from ckptjobs.batch.survey import Survey
 from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import IterationOption, Positional
-from ckptjobs.core.receipt import Iteration
+from ckptjobs.engine.receipt import Iteration
 
 
 class Options(OnRun):

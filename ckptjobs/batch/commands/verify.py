@@ -5,13 +5,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
+from ckptjobs import storage
 from ckptjobs.batch import manifest, survey
 from ckptjobs.batch.ledger import Ledger
 from ckptjobs.batch.rows import Row
-from ckptjobs.core import exits, options, receipt, storage
+from ckptjobs.core import exits, options
 from ckptjobs.core.errors import Refusal, log
+from ckptjobs.engine import receipt
+from ckptjobs.hf.file_names import CONFIG
 from ckptjobs.tools.verify import Findings, complaint, examine
-from ckptjobs.trainers.huggingface.folder import CONFIG
 
 
 class Options(options.Options):

@@ -7,9 +7,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ckptjobs.core.execute import Context
 from ckptjobs.core.options import Folder, Force, IterationOption, JobOptions, ModelName
-from ckptjobs.core.receipt import Receipt
+from ckptjobs.engine.execute import Context
+from ckptjobs.engine.receipt import Receipt
 
 
 class Options(JobOptions):

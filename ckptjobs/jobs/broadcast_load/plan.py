@@ -4,20 +4,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptjobs.core.boxes import Shape, replaced
 from ckptjobs.core.errors import Refusal, log, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.plan import Plan, alone, together
-from ckptjobs.core.values import same_bits
+from ckptjobs.engine.plan import Plan, alone, together
 from ckptjobs.formats import dcp, dcp_writer
+from ckptjobs.hf.folder import ModelFolder
+from ckptjobs.hf.modeling.architecture import Architecture
+from ckptjobs.hf.origin import RIGHT_ORIGIN, is_derived
+from ckptjobs.hf.weights import prefixes
+from ckptjobs.models.training.state import Replica, State
+from ckptjobs.tensors.boxes import Shape, replaced
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.values import same_bits
 from ckptjobs.trainers import registry
 from ckptjobs.trainers.fsdp.trainer import FSDP
-from ckptjobs.trainers.huggingface import prefixes
-from ckptjobs.trainers.huggingface.architecture import Architecture
-from ckptjobs.trainers.huggingface.folder import Model
-from ckptjobs.trainers.huggingface.origin import RIGHT_ORIGIN, is_derived
 from ckptjobs.trainers.save import Save
-from ckptjobs.trainers.state import Replica, State
 
 _DETOUR = "run `ckptjobs convert --to dcp` first"
 
@@ -74,7 +74,7 @@ def _require_fit(found: Mapping[str, Lazy], model: Architecture, where: Path) ->
     return {name: kept[tied.get(name, name)] for name in shapes}
 
 
-def prepare(save: Save, origin: Model, prefix: str | None, trust_remote_code: bool, ranks: int) -> Prepared:
+def prepare(save: Save, origin: ModelFolder, prefix: str | None, trust_remote_code: bool, ranks: int) -> Prepared:
     source, where = save.source, save.folder
     if registry.detect(save) not in (FSDP, None) or (save.finished and not dcp.index_names(save.names)):
         raise Refusal(where, f"it is no DCP checkpoint of FSDP's, with a {dcp.INDEX}", f"To load it, {_DETOUR}.")

@@ -13,17 +13,17 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from xxhash import xxh3_128
 
-from ckptjobs.core.dtypes import Array
 from ckptjobs.core.errors import Difference, in_units, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.reader import BLOCK, Reader
-from ckptjobs.core.values import blocks
+from ckptjobs.hf.modeling.architecture import meta_model
+from ckptjobs.hf.origin import open_model
 from ckptjobs.jobs.broadcast_load.plan import Orders, fsdp_boxes
 from ckptjobs.live.broadcast import rank0_load_and_broadcast_weights
+from ckptjobs.live.ranks import Ranks
 from ckptjobs.live.shards import local_of
-from ckptjobs.live.team import Team
-from ckptjobs.trainers.huggingface.architecture import meta_model
-from ckptjobs.trainers.huggingface.origin import open_model
+from ckptjobs.tensors.dtypes import Array
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.reader import BLOCK, Reader
+from ckptjobs.tensors.values import blocks
 
 
 def _make_scalars_buffers(model: torch.nn.Module) -> None:
@@ -36,7 +36,7 @@ def _make_scalars_buffers(model: torch.nn.Module) -> None:
 
 
 def _empty_shards(
-    origin: str, trust_remote_code: bool, orders: Orders, team: Team, mesh: Any
+    origin: str, trust_remote_code: bool, orders: Orders, team: Ranks, mesh: Any
 ) -> dict[str, torch.Tensor]:
     """The model's tensors in the checkpoint's dtypes, so that loading casts nothing."""
     model = meta_model(open_model(origin), trust_remote_code).requires_grad_(False)
@@ -64,7 +64,7 @@ def _held(tensor: torch.Tensor) -> bytes:
     return _digest(piece.cpu().numpy() for piece in data.split(BLOCK))
 
 
-def prove(team: Team, state: Mapping[str, torch.Tensor], saved: Mapping[str, Lazy]) -> None:
+def prove(team: Ranks, state: Mapping[str, torch.Tensor], saved: Mapping[str, Lazy]) -> None:
     """Rank 0 reads the checkpoint again, cuts it by its own arithmetic, and compares checksums with every rank's."""
     held = team.gather(team.each(lambda: {name: _held(tensor) for name, tensor in state.items()}))
     wrong: list[str] = []
@@ -84,7 +84,7 @@ def prove(team: Team, state: Mapping[str, torch.Tensor], saved: Mapping[str, Laz
     team.each(judge)
 
 
-def load_and_prove(origin: str, trust_remote_code: bool, orders: Orders, saved: Mapping[str, Lazy], team: Team) -> str:
+def load_and_prove(origin: str, trust_remote_code: bool, orders: Orders, saved: Mapping[str, Lazy], team: Ranks) -> str:
     """`saved` matters on rank 0 alone, which gives the report."""
     mesh = init_device_mesh(team.device.type, (team.size,))
     state = team.each(lambda: _empty_shards(origin, trust_remote_code, orders, team, mesh))

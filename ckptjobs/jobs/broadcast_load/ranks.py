@@ -17,15 +17,15 @@ import torch.distributed as dist
 
 from ckptjobs.core import exits, interpreter
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.execute import Context, execute
-from ckptjobs.core.plan import Plan
-from ckptjobs.core.receipt import Receipt
+from ckptjobs.engine.execute import Context, execute
+from ckptjobs.engine.plan import Plan
+from ckptjobs.engine.receipt import Receipt
+from ckptjobs.hf.origin import open_model
 from ckptjobs.jobs.broadcast_load import Options
 from ckptjobs.jobs.broadcast_load.plan import Orders, Prepared, prepare
 from ckptjobs.jobs.broadcast_load.proof import load_and_prove
-from ckptjobs.live.team import Team, talking
+from ckptjobs.live.ranks import Ranks, talking
 from ckptjobs.trainers import runs
-from ckptjobs.trainers.huggingface.origin import open_model
 
 _JOB = "broadcast-load"
 _PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
@@ -60,18 +60,18 @@ def _backend(local_rank: int) -> str:
 
 
 @contextmanager
-def _joined(place: _Place) -> Iterator[Team]:
+def _joined(place: _Place) -> Iterator[Ranks]:
     backend = _backend(place.local_rank)
     with talking():
         dist.init_process_group(backend, place.meeting, rank=place.rank, world_size=place.size)
     try:
-        yield Team()
+        yield Ranks()
     finally:
         dist.destroy_process_group()
 
 
 @contextmanager
-def _with_children(options: Options) -> Iterator[Team]:
+def _with_children(options: Options) -> Iterator[Ranks]:
     _backend(options.nproc - 1)
     with ExitStack() as stack:
         meeting = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ckptjobs-")), "meeting").as_uri()
@@ -90,13 +90,13 @@ def _with_children(options: Options) -> Iterator[Team]:
             yield team
 
 
-def _follow(options: Options, team: Team) -> None:
+def _follow(options: Options, team: Ranks) -> None:
     orders: Orders | None = team.lead(lambda: None)
     if orders:
         load_and_prove(options.origin_hf_dir, options.trust_remote_code, orders, {}, team)
 
 
-def _lead(options: Options, context: Context, waiting: Team | None) -> Receipt | None:
+def _lead(options: Options, context: Context, waiting: Ranks | None) -> Receipt | None:
     """`waiting` is a launcher's team, whose other ranks must hear from us once: orders, none, or our error."""
     prepared: list[Prepared] = []
 
@@ -131,7 +131,7 @@ def _lead(options: Options, context: Context, waiting: Team | None) -> Receipt |
 def run(options: Options, context: Context) -> Receipt | None:
     with ExitStack() as stack:
         if dist.is_initialized():
-            team = Team()
+            team = Ranks()
         elif place := _launchers_place():
             team = stack.enter_context(_joined(place))
         else:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import storage
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.sources import SourceFile
 from ckptjobs.models import misspellings, yaml_text
 from ckptjobs.models.config import Config
 from ckptjobs.models.family import Family
 from ckptjobs.models.family_file import VERSION, family_from, listed, version_of
 from ckptjobs.models.yaml_text import Table
+from ckptjobs.storage.sources import SourceFile
 
 START_A_FAMILY = (
     "To describe a family of your own, `ckptjobs families` lists ours, `ckptjobs families NAME` prints one to start "

@@ -3,15 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
-from ckptjobs.core import sources
 from ckptjobs.core.errors import Refusal, log
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import torch_file
-from ckptjobs.trainers import adam
-from ckptjobs.trainers.adam import Group, Optimizer, Trained
+from ckptjobs.hf import compare_configs
+from ckptjobs.models.training import adam
+from ckptjobs.models.training.adam import Group, Optimizer, Trained
+from ckptjobs.models.training.state import State
+from ckptjobs.storage import sources
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.streams import overlapped
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.agreement import brief, require_own_names, require_same_facts, section
 from ckptjobs.trainers.deepspeed.model_file import ModelFile
 from ckptjobs.trainers.deepspeed.partitions import PieceByPiece, Run
@@ -19,9 +21,7 @@ from ckptjobs.trainers.deepspeed.source import MASTER, OptimizerSource
 from ckptjobs.trainers.deepspeed.tags import Tag
 from ckptjobs.trainers.deepspeed.universal import Universal
 from ckptjobs.trainers.deepspeed.zero import ZeroFiles
-from ckptjobs.trainers.huggingface import run_settings
 from ckptjobs.trainers.save import Save
-from ckptjobs.trainers.state import State
 from ckptjobs.trainers.trainer import Checkpoint, Description
 
 _BY_NAMES = "the checkpoint names each parameter, and the ranks' steps and sizes agree"
@@ -95,7 +95,7 @@ class DeepSpeedCheckpoint(Checkpoint):
             self.format,
             {name: tensor for name, tensor in self.state.weights.items() if name not in self._ties},
             ranks=self._model.ranks,
-            family=run_settings.model_type(self.surroundings),
+            family=compare_configs.model_type(self.surroundings),
             optimizer_bytes=self._source.size() if self._source else 0,
         )
 
@@ -151,7 +151,7 @@ class DeepSpeedCheckpoint(Checkpoint):
         return groups, group_of
 
 
-def _require_one_save(paths: Sequence[Path]) -> None:
+def _require_one_save(paths: Sequence[Location]) -> None:
     """The model files of one save mostly have one pickle, so a thousand ranks' need not all be parsed."""
     if len(paths) == 1:
         return

@@ -3,16 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 from ckptjobs.core import limits
-from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.sources import SourceFile
-from ckptjobs.core.stored import checked_shape
 from ckptjobs.formats import torch_file
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import SourceFile
+from ckptjobs.tensors.boxes import Shape
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.stored import checked_shape
 from ckptjobs.trainers.agreement import brief, section
 from ckptjobs.trainers.deepspeed.tags import Tag
 
@@ -30,12 +30,12 @@ def is_deepspeeds(tree: object) -> bool:
     return isinstance(tree, dict) and "module" in tree and ("ds_version" in tree or "buffer_names" in tree)
 
 
-def unsupported(where: Path, what: str, sign: str) -> Refusal:
+def unsupported(where: Location, what: str, sign: str) -> Refusal:
     fix = "Load it in DeepSpeed as it was trained, and save the whole model's state dict."
     return Refusal(where, f"it was saved with {what} ({sign}), which we do not read", fix)
 
 
-def parallelism(where: Path, kind: str, sign: str) -> Refusal:
+def parallelism(where: Location, kind: str, sign: str) -> Refusal:
     return unsupported(where, f"DeepSpeed's {kind} parallelism", sign)
 
 
@@ -52,7 +52,7 @@ def _left_out_prefix(keys: Collection[str], names: Collection[str]) -> str:
 
 
 class ModelFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path, self._file = path, SourceFile(path)
         self.tree = torch_file.read(path).tree
         if not is_deepspeeds(self.tree):

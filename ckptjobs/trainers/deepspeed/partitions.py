@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from pathlib import Path
 from typing import NamedTuple
 
-from ckptjobs.core.boxes import Shape
-from ckptjobs.core.dtypes import Array
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy, Moved, join
-from ckptjobs.core.reads import Reads
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.boxes import Shape
+from ckptjobs.tensors.dtypes import Array
+from ckptjobs.tensors.lazy import Lazy, Moved, join
+from ckptjobs.tensors.reads import Reads
 from ckptjobs.trainers.deepspeed.model_file import Shapes
 
 STALE = "They come from another save. Remove the stale files, or choose another iteration."
@@ -19,7 +19,7 @@ STALE = "They come from another save. Remove the stale files, or choose another 
 class Run(NamedTuple):
     """One rank's part of a flat buffer."""
 
-    file: Path
+    file: Location
     values: Lazy
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.reader import Reader
-from ckptjobs.core.values import cast
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.reader import Reader
+from ckptjobs.tensors.values import cast
 
 MASTER = "fp32"
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ckptjobs.core import storage
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.sources import RESTORE
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE
 from ckptjobs.trainers.save import LATEST, Save, tracker_text
 
 TRACKERS = (LATEST, "latest_universal")
@@ -28,11 +29,11 @@ _WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"
 
 @dataclass(frozen=True)
 class Tag:
-    folder: Path
+    folder: Location
     names: list[str]
 
     @classmethod
-    def at(cls, folder: Path) -> "Tag":
+    def at(cls, folder: Location) -> "Tag":
         return cls(folder, storage.names(folder))
 
     @property
@@ -40,7 +41,7 @@ class Tag:
         return Path(os.path.abspath(self.folder)).name
 
     @property
-    def root(self) -> Path:
+    def root(self) -> Location:
         """Where the tracker lies, and where the Trainer leaves its config."""
         return Path(os.path.abspath(self.folder)).parent
 
@@ -80,7 +81,7 @@ class Tag:
         return [self.sequence_parallel_names.get(name, name) for name in usual]
 
     @property
-    def first_model_file(self) -> Path:
+    def first_model_file(self) -> Location:
         return self.folder / self.model_files_of(1)[0]
 
     def model_files_of(self, ranks: int) -> list[str]:
@@ -94,7 +95,7 @@ class Tag:
         lead = "bf16_" if 2 * len(in_bfloat16) > len(self.optimizer_files) else ""
         return self._as_named_here(f"{lead}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks))
 
-    def require_exactly(self, wanted: list[str], found: list[str], ranks: int) -> list[Path]:
+    def require_exactly(self, wanted: list[str], found: list[str], ranks: int) -> list[Location]:
         if missing := sorted(set(wanted) - set(found), key=natural):
             raise Refusal(self.folder, f"saved on {ranks} ranks, but these files are missing: {some(missing)}", RESTORE)
         if spare := sorted(set(found) - set(wanted), key=natural):
@@ -103,7 +104,7 @@ class Tag:
         return [self.folder / name for name in wanted]
 
 
-def latest(root: Path) -> str | None:
+def latest(root: Location) -> str | None:
     """The tag that the tracker in this folder names."""
     tracker = next(filter(storage.is_file, (root / name for name in TRACKERS)), None)
     return tracker_text(tracker) if tracker else None
@@ -127,7 +128,7 @@ def of(save: Save) -> Tag | None:
     return tag if tag.has_rank_files else None
 
 
-def is_one_of_several_models(folder: Path) -> bool:
+def is_one_of_several_models(folder: Location) -> bool:
     """accelerate saves each model under a tag of its own, and `latest` names whichever came last."""
     return bool(FIXED_TAG.fullmatch(folder.name)) and storage.is_dir(folder.parent / "pytorch_model_1")
 
@@ -138,7 +139,7 @@ def require_one_model(save: Save) -> None:
         raise Refusal(save.folder, f"it holds several models, under the tags {some(models)}", "Choose one with --tag.")
 
 
-def named(path: Path, name: str) -> Path:
+def named(path: Location, name: str) -> Location:
     """The folder of the tag with this name: `path`, one in it, or one in a save of the Trainer's run that it is."""
     inside = storage.names(path)
     if name in inside:

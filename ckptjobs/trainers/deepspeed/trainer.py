@@ -1,11 +1,10 @@
 """DeepSpeed's entry in the registry."""
 
-from pathlib import Path
-
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.receipt import Iteration
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine.receipt import Iteration
 from ckptjobs.formats import torch_file
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers.deepspeed import tags
 from ckptjobs.trainers.deepspeed.checkpoint import DeepSpeedCheckpoint
 from ckptjobs.trainers.deepspeed.model_file import ModelFile, is_deepspeeds
@@ -66,7 +65,7 @@ class DeepSpeed(Trainer):
         except Refusal:
             return not tags.SAT_TAG.fullmatch(tag.name)
 
-    def iteration_inside(self, home: Path) -> Iteration | None:
+    def iteration_inside(self, home: Location) -> Iteration | None:
         """A tag can be any word, and so can the name of a save of Lightning's or accelerate's."""
         if tags.is_one_of_several_models(home):  # which is no later save, though it may have taken more steps
             return None

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from math import prod
-from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import storage
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.sources import RESTORE, named_by
-from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import torch_file
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE, named_by
+from ckptjobs.storage.streams import overlapped
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.agreement import section
 from ckptjobs.trainers.deepspeed.model_file import ModelFile
 from ckptjobs.trainers.deepspeed.source import MASTER, OptimizerSource, is_master_of
@@ -24,7 +24,7 @@ class Universal(OptimizerSource):
         self._shapes = {name: shape for group in model.groups() for name, shape in group.items()}
         self._folders = model.saved_names()
 
-    def _path(self, name: str, slot: str) -> Path:
+    def _path(self, name: str, slot: str) -> Location:
         return named_by(self._model.path, f"{UNIVERSAL}/{self._folders[name]}/{slot}.pt")
 
     def _tensor(self, name: str, slot: str) -> Lazy:

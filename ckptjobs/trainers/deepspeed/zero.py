@@ -1,15 +1,15 @@
 """ZeRO's optimizer files, one for each rank."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.sources import SourceFile
-from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import torch_file
-from ckptjobs.trainers import adam
+from ckptjobs.models.training import adam
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import SourceFile
+from ckptjobs.storage.streams import overlapped
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.agreement import brief, require_own_names, require_same_facts, section
 from ckptjobs.trainers.deepspeed.model_file import ModelFile, parallelism, unsupported
 from ckptjobs.trainers.deepspeed.partitions import STALE, EndToEnd, PieceByPiece, Run
@@ -18,7 +18,7 @@ from ckptjobs.trainers.deepspeed.tags import Tag
 
 
 class _Rank:
-    def __init__(self, path: Path, is_stage_3: bool) -> None:
+    def __init__(self, path: Location, is_stage_3: bool) -> None:
         self.file = SourceFile(path)
         opened = torch_file.read(path)
         self.saved, self.saved_as = section(opened.tree, "optimizer_state_dict"), opened.saved_as

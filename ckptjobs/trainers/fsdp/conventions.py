@@ -5,11 +5,11 @@ Each may save through DCP, as safetensors or as one `torch.save` file, and under
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
-from ckptjobs.core import storage
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.formats import torch_file
+from ckptjobs.storage.location import Location
 from ckptjobs.trainers.agreement import section
 from ckptjobs.trainers.save import Save
 
@@ -62,7 +62,7 @@ CONVENTIONS = (
 )
 
 
-def lightning_step(home: Path) -> int | None:
+def lightning_step(home: Location) -> int | None:
     """The step that a save of Lightning's states, be it one file or a folder. A save of Fabric's has any name."""
     path = home if home.suffix == ".ckpt" and storage.is_file(home) else home / _META
     if not storage.is_file(path):

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ckptjobs.core import storage
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.sources import RESTORE
 from ckptjobs.formats import dcp
-from ckptjobs.trainers import adam
-from ckptjobs.trainers.adam import MOMENTS, WEIGHTS_ALONE, Group, Optimizer, Trained
-from ckptjobs.trainers.huggingface import prefixes
+from ckptjobs.hf.weights import prefixes
+from ckptjobs.models.training import adam
+from ckptjobs.models.training.adam import MOMENTS, WEIGHTS_ALONE, Group, Optimizer, Trained
+from ckptjobs.models.training.state import Tensors
+from ckptjobs.storage.sources import RESTORE
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.save import Save
-from ckptjobs.trainers.state import Tensors
 
 _FOLDER = re.compile(r"optim|optimizer(_0)?")
 _GROUP_KEY = re.compile(r"((?:.*?\.)??)param_groups(?:\.(.+)\.([^.]+))?")

@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from ckptjobs.core import limits
-from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.sources import RESTORE, SourceFile, read_json
-from ckptjobs.core.streams import overlapped
-from ckptjobs.core.tiles import assemble
 from ckptjobs.formats import sharded_tensors, torch_file
 from ckptjobs.formats.sharded_tensors import Held
-from ckptjobs.trainers.state import Replica, State
+from ckptjobs.models.training.state import Replica, State
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE, SourceFile, read_json
+from ckptjobs.storage.streams import overlapped
+from ckptjobs.tensors.boxes import Shape
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.tiles import assemble
 
 _RANK_FILE = re.compile(r"model_world_size_([0-9]+)_rank_[0-9]+\.pt")
 _CONFIG = "fsdp_config.json"
@@ -31,7 +31,7 @@ def some_are_missing(names: Sequence[str]) -> bool:
     return len(among(names)) < max(_world_sizes(names), default=0)
 
 
-def _paths(folder: Path, names: Sequence[str]) -> list[Path]:
+def _paths(folder: Location, names: Sequence[str]) -> list[Location]:
     sizes = _world_sizes(names)
     if len(sizes) > 1 and _CONFIG in names:
         stated = read_json(folder / _CONFIG).get("world_size")
@@ -46,7 +46,7 @@ def _paths(folder: Path, names: Sequence[str]) -> list[Path]:
     return [folder / name for name in wanted]
 
 
-def _whole(name: str, ranks: Sequence[Held], folder: Path) -> tuple[Lazy, list[Replica]]:
+def _whole(name: str, ranks: Sequence[Held], folder: Location) -> tuple[Lazy, list[Replica]]:
     first = ranks[0]
     if any((held.dtype, held.shape) != (first.dtype, first.shape) for held in ranks):
         raise Refusal(folder, f"the ranks disagree on the dtype or shape of {name}", RESTORE)
@@ -61,7 +61,7 @@ def _whole(name: str, ranks: Sequence[Held], folder: Path) -> tuple[Lazy, list[R
     return assemble(first.dtype, first.shape, placed, folder, name), replicas
 
 
-def read(folder: Path, names: Sequence[str]) -> tuple[State, int]:
+def read(folder: Location, names: Sequence[str]) -> tuple[State, int]:
     """The whole tensors, and the number of ranks."""
     paths = _paths(folder, names)
     held: dict[str, list[Held]] = {}

@@ -1,19 +1,19 @@
 """FSDP's saves: a DCP folder, DCP as safetensors, or a `torch.save` file for each rank."""
 
-from pathlib import Path
-
-from ckptjobs.core import storage
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.receipt import Iteration
-from ckptjobs.core.sources import RESTORE
+from ckptjobs.engine.receipt import Iteration
 from ckptjobs.formats import dcp, dcp_safetensors
-from ckptjobs.trainers.adam import Optimizer
+from ckptjobs.hf import compare_configs
+from ckptjobs.hf.weights import prefixes
+from ckptjobs.models.training.adam import Optimizer
+from ckptjobs.models.training.state import Replica, State
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE
 from ckptjobs.trainers.fsdp import optimizer, rank_files
 from ckptjobs.trainers.fsdp.conventions import CONVENTIONS, lightning_step, require_one_model
-from ckptjobs.trainers.huggingface import prefixes, run_settings
 from ckptjobs.trainers.megatron.trainer import MEGATRON
 from ckptjobs.trainers.save import TRACKER, Save
-from ckptjobs.trainers.state import Replica, State
 from ckptjobs.trainers.trainer import Checkpoint, Description, Selection, Trainer
 
 
@@ -33,7 +33,7 @@ class FsdpCheckpoint(Checkpoint):
             self.format,
             {name: header for name, header in headers.items() if not prefixes.is_trainer_state(name)},
             ranks=self.ranks,
-            family=run_settings.model_type(self.surroundings),
+            family=compare_configs.model_type(self.surroundings),
             optimizer_bytes=prefixes.optimizer_bytes(headers) + sum(map(storage.size_under, beside)),
         )
 
@@ -62,7 +62,7 @@ class Fsdp(Trainer):
             return True
         return any(convention.is_writing(save) for convention in CONVENTIONS)
 
-    def iteration_inside(self, home: Path) -> Iteration | None:
+    def iteration_inside(self, home: Location) -> Iteration | None:
         """Lightning's users name their saves after any metric, and `last.ckpt` may be the newest."""
         return lightning_step(home)
 

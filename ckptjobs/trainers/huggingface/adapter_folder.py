@@ -6,18 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ckptjobs.core import receipt, storage
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.lazy import Lazy
+from ckptjobs.engine import receipt
 from ckptjobs.formats import safetensors_file, torch_file
-from ckptjobs.trainers.huggingface import adapter_config, folder, matching
-from ckptjobs.trainers.huggingface.matching import Found
-from ckptjobs.trainers.huggingface.origin import Origin
+from ckptjobs.hf import file_names
+from ckptjobs.hf.origin import Origin
+from ckptjobs.hf.weights import adapter_config, matching
+from ckptjobs.hf.weights.matching import Found
+from ckptjobs.models.training.state import State
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.save import Save
-from ckptjobs.trainers.state import State
 from ckptjobs.trainers.trainer import Checkpoint, Selection
 
-FILES = (folder.ADAPTER_WEIGHTS, "adapter_model.bin")
+FILES = (file_names.ADAPTER_WEIGHTS, "adapter_model.bin")
 """In peft's order of preference."""
 
 _TRAINER_STATE = "trainer_state.json"
@@ -44,7 +47,7 @@ def named_files(save: Save) -> list[str]:
     return found
 
 
-def _only_file(save: Save) -> Path:
+def _only_file(save: Save) -> Location:
     if save.is_file:
         return save.folder
     at_the_top = file_among(save.names)
@@ -55,12 +58,12 @@ def _only_file(save: Save) -> Path:
     return save.folder / files[0]
 
 
-def _surroundings(file: Path, save: Save) -> list[Path]:
+def _surroundings(file: Location, save: Save) -> list[Location]:
     """A named adapter's subfolder has its config alone. The run's tokenizer is in the folder above."""
     home = file.parent
     folders = [home, *(path for path in save.surroundings if path != file)]
     above = Path(os.path.abspath(home)).parent
-    is_bare = {*storage.names(home)} <= {*FILES, folder.ADAPTER_CONFIG} and not is_save_name(home.name, save)
+    is_bare = {*storage.names(home)} <= {*FILES, file_names.ADAPTER_CONFIG} and not is_save_name(home.name, save)
     if (
         is_bare
         and above not in map(Path, map(os.path.abspath, folders))
@@ -70,7 +73,7 @@ def _surroundings(file: Path, save: Save) -> list[Path]:
     return list(dict.fromkeys(folders))
 
 
-def _read(path: Path) -> dict[str, Lazy]:
+def _read(path: Location) -> dict[str, Lazy]:
     if path.suffix == ".safetensors":
         return dict(safetensors_file.read(path).tensors)
     found = torch_file.read(path).tree

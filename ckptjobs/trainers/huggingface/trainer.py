@@ -3,28 +3,30 @@
 import re
 
 from ckptjobs.formats import dcp_safetensors, safetensors_file, torch_file
-from ckptjobs.trainers.huggingface import adapter_folder, folder, matching, precision, run_settings
-from ckptjobs.trainers.huggingface.matching import Found
-from ckptjobs.trainers.huggingface.origin import Origin
+from ckptjobs.hf import compare_configs, file_names, folder
+from ckptjobs.hf.origin import Origin
+from ckptjobs.hf.weights import matching, precision
+from ckptjobs.hf.weights.matching import Found
+from ckptjobs.models.training.state import State
+from ckptjobs.trainers.huggingface import adapter_folder
 from ckptjobs.trainers.save import Save
-from ckptjobs.trainers.state import State
 from ckptjobs.trainers.trainer import Checkpoint, Description, Selection, Trainer
 
 _WEIGHT_FILE = re.compile(r".*\.safetensors|(pytorch_model.*|adapter_model)\.bin")
 _SHARD = re.compile(r"(pytorch_)?model-[0-9]+-of-[0-9]+\.(safetensors|bin)")
 
 
-class ModelFolder(Checkpoint):
+class ModelCheckpoint(Checkpoint):
     def __init__(self, save: Save) -> None:
-        self._model = folder.Model(save.folder)
+        self._model = folder.ModelFolder(save.folder)
         super().__init__(save, "hf", State(self._model.require_tensors("there is nothing to read")))
 
     def describe(self) -> Description:
-        return Description(self.format, self.state.weights, family=run_settings.model_type(self.surroundings))
+        return Description(self.format, self.state.weights, family=compare_configs.model_type(self.surroundings))
 
     def find_model(self, origin: Origin, selection: Selection) -> Found:
         state = self.selected(selection)
-        if folder.CONFIG in self.save.names and (selection.dequantize or not origin.model.quantized):
+        if file_names.CONFIG in self.save.names and (selection.dequantize or not origin.model.quantized):
             state = State(precision.dequantized(state.weights, self._model, selection.dtype))
         if origin.folder == self.save.folder:
             return Found(state)
@@ -53,10 +55,10 @@ class HuggingFace(Trainer):
         if adapter and not folder.has_weights(save.names):
             is_cut_short = torch_file.is_cut_short if adapter.endswith(".bin") else safetensors_file.is_cut_short
             return is_cut_short(save.folder / adapter)
-        if folder.WEIGHTS in save.names:
-            return safetensors_file.is_cut_short(save.folder / folder.WEIGHTS)
-        if folder.PICKLED_WEIGHTS in save.names:
-            return torch_file.is_cut_short(save.folder / folder.PICKLED_WEIGHTS)
+        if file_names.WEIGHTS in save.names:
+            return safetensors_file.is_cut_short(save.folder / file_names.WEIGHTS)
+        if file_names.PICKLED_WEIGHTS in save.names:
+            return torch_file.is_cut_short(save.folder / file_names.PICKLED_WEIGHTS)
         return any(map(_SHARD.fullmatch, save.names)) and not folder.has_weights(save.names)
 
     def recognises(self, save: Save) -> bool:
@@ -68,9 +70,9 @@ class HuggingFace(Trainer):
 
     def read(self, save: Save) -> Checkpoint:
         if folder.has_weights(save.names):
-            base = ModelFolder(save)
+            base = ModelCheckpoint(save)
             return adapter_folder.AdapterFolder(save, base) if adapter_folder.file_among(save.names) else base
-        return adapter_folder.AdapterFolder(save, None) if self.recognises(save) else ModelFolder(save)
+        return adapter_folder.AdapterFolder(save, None) if self.recognises(save) else ModelCheckpoint(save)
 
 
 HUGGING_FACE = HuggingFace()

@@ -3,17 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.receipt import Iteration
-from ckptjobs.core.sources import RESTORE
-from ckptjobs.core.values import same_bits
+from ckptjobs.engine.receipt import Iteration
 from ckptjobs.formats import pickles
 from ckptjobs.models.family import Family
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.values import same_bits
 from ckptjobs.trainers.megatron import run_config
 from ckptjobs.trainers.megatron.arguments import INTERLEAVE_SIZES
 from ckptjobs.trainers.megatron.names import EMBEDDING, OUTPUT, Spelling, is_routed
@@ -63,7 +63,7 @@ class Target:
     """The optimizer's tensors, such as `exp_avg`, by the weights' names. Only torch_dist takes them."""
 
 
-def count_in(args: Mapping[str, Any], name: str, where: Path) -> int | None:
+def count_in(args: Mapping[str, Any], name: str, where: Location) -> int | None:
     """A saved argument that is a positive count, or None if it was not saved."""
     value = args.get(name)
     if value is None or (type(value) is int and 0 < value < 1 << 31):
@@ -72,7 +72,7 @@ def count_in(args: Mapping[str, Any], name: str, where: Path) -> int | None:
     raise Refusal(where, f"its saved {name} is {shown}, not a positive count", RESTORE)
 
 
-def degrees_in(args: Mapping[str, Any], where: Path) -> Degrees | None:
+def degrees_in(args: Mapping[str, Any], where: Location) -> Degrees | None:
     tp, pp, ep, etp = (count_in(args, name, where) for name in DEGREE_ARGS.values())
     if tp is None or pp is None:
         return None
@@ -90,7 +90,7 @@ def args_in(common: Mapping[str, Any]) -> dict[str, Any]:
 
 class MegatronFiles(ABC):
     format: str
-    folder: Path
+    folder: Location
     common: dict[str, Any]
     """The trainer's own state, such as `iteration`."""
     args: dict[str, Any]

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckptjobs.core.lazy import Lazy, join
 from ckptjobs.models.family import Family
 from ckptjobs.models.outline import Entry, Outline, nearest, pattern_of
+from ckptjobs.tensors.lazy import Lazy, join
 from ckptjobs.trainers.megatron.names import is_routed
 
 

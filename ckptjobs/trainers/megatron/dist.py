@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import limits, storage
+from ckptjobs import storage
+from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.sources import RESTORE, read_json
 from ckptjobs.formats import dcp, torch_file
 from ckptjobs.models.family import Family
 from ckptjobs.models.model import MOST_LAYERS
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE, read_json
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.megatron import names, run_config, window_stacks
 from ckptjobs.trainers.megatron.checkpoint import MegatronFiles, Skip, args_in, degrees_in
 
@@ -25,7 +26,7 @@ _MODULE = re.compile(r"(model\.(?!visual\.)|module\.)+")
 
 
 class Distributed(MegatronFiles):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
         self.format = "torch_dist" if storage.exists(folder / BACKENDS) else "fsdp_dtensor"
         backends = read_json(folder / BACKENDS) if self.format == "torch_dist" else {}

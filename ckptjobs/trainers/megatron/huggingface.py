@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptjobs.core.errors import Refusal, log, natural, some
-from ckptjobs.core.lazy import Lazy
 from ckptjobs.core.patterns import as_flags
-from ckptjobs.core.values import same_bits
+from ckptjobs.hf.origin import is_derived
 from ckptjobs.models import outline
 from ckptjobs.models.families import START_A_FAMILY, family_of
 from ckptjobs.models.family import Family
 from ckptjobs.models.model import Args, Model, Tensors
 from ckptjobs.models.moves import shifts_exactly
-from ckptjobs.trainers.adam import WEIGHTS_ALONE, Optimizer
-from ckptjobs.trainers.huggingface.origin import is_derived
+from ckptjobs.models.training.adam import WEIGHTS_ALONE, Optimizer
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.values import same_bits
 from ckptjobs.trainers.megatron import arguments, checks, interleaving, names, padding, run_config
 from ckptjobs.trainers.megatron.checkpoint import MegatronFiles, Skip, count_in
 from ckptjobs.trainers.megatron.names import EMBEDDING, OUTPUT

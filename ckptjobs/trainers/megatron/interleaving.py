@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.megatron import run_config
 from ckptjobs.trainers.megatron.arguments import INTERLEAVE_SIZES
 from ckptjobs.trainers.megatron.checkpoint import Degrees, MegatronFiles, count_in

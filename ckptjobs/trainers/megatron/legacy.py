@@ -7,23 +7,24 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import count, filterfalse, product, takewhile
 from math import prod
-from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import limits, storage
+from ckptjobs import storage
+from ckptjobs.core import limits
 from ckptjobs.core.errors import Corrupt, Refusal, some
-from ckptjobs.core.lazy import Lazy, join
-from ckptjobs.core.sources import RESTORE
-from ckptjobs.core.stored import Stored, row_strides
-from ckptjobs.core.streams import overlapped
-from ckptjobs.core.values import same_bits
 from ckptjobs.formats import torch_file
 from ckptjobs.models.family import Family
+from ckptjobs.models.training.state import Replica
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE
+from ckptjobs.storage.streams import overlapped
+from ckptjobs.tensors.lazy import Lazy, join
+from ckptjobs.tensors.stored import Stored, row_strides
+from ckptjobs.tensors.values import same_bits
 from ckptjobs.trainers import rank_folders
 from ckptjobs.trainers.megatron import names, run_config
 from ckptjobs.trainers.megatron.checkpoint import Degrees, MegatronFiles, Skip, args_in, count_in, degrees_in
 from ckptjobs.trainers.megatron.cuts import Cut, Cuts, row_axis
-from ckptjobs.trainers.state import Replica
 
 RANK_FOLDER = re.compile(r"mp_rank_[0-9]{2,5}(_[0-9]{3,5}){0,2}")
 RANK_FILE = "model_optim_rng.pt"
@@ -46,7 +47,7 @@ class Legacy(MegatronFiles):
     format = "legacy"
     degrees: Degrees
 
-    def __init__(self, folder: Path, listing: Sequence[str]) -> None:
+    def __init__(self, folder: Location, listing: Sequence[str]) -> None:
         self.folder = folder
         self._trees: dict[str, dict[str, Any]] = {}
         self.replicas: dict[Lazy, Replica] = {}
@@ -92,7 +93,7 @@ class Legacy(MegatronFiles):
             cause = f"saved at {degrees}, but it also holds {some(others)}"
             raise Refusal(self.folder, cause, "Two saves are mixed here. Move away the folders of the older one.")
 
-    def _path(self, rank: str) -> Path:
+    def _path(self, rank: str) -> Location:
         return self.folder / rank / RANK_FILE
 
     def tree(self, rank: str) -> dict[str, Any]:
@@ -194,7 +195,7 @@ class Legacy(MegatronFiles):
                 before[stack] = names.layer_count(ranks[0], stack) or before[stack]
         return tensors
 
-    def _renamed(self, chunk: dict[str, Lazy], before: Counter[str], path: Path) -> dict[str, Lazy]:
+    def _renamed(self, chunk: dict[str, Lazy], before: Counter[str], path: Location) -> dict[str, Lazy]:
         """Each chunk numbers its layers from 0, and stages may be uneven, so count the layers before it."""
 
         def renamed() -> Iterator[tuple[str, Lazy]]:
@@ -209,7 +210,7 @@ class Legacy(MegatronFiles):
 
         return names.canonical(renamed(), path)
 
-    def _old_experts(self, tensor: Lazy, router: Lazy | None, first: bool, path: Path) -> Lazy:
+    def _old_experts(self, tensor: Lazy, router: Lazy | None, first: bool, path: Location) -> Lazy:
         """`GroupedMLP` keeps a rank's experts in one matrix, whose bytes are each expert's transposed weights."""
         total, hidden = router.shape if router is not None and router.ndim == 2 else (0, 0)
         local = total // self.degrees.ep

@@ -6,9 +6,9 @@ from itertools import chain, filterfalse
 from math import lcm
 from typing import Any
 
-from ckptjobs.core.lazy import Lazy, join
-from ckptjobs.core.plan import File, Unit, together
+from ckptjobs.engine.plan import File, Unit, together
 from ckptjobs.formats import torch_file
+from ckptjobs.tensors.lazy import Lazy, join
 from ckptjobs.trainers.megatron import legacy, names
 from ckptjobs.trainers.megatron.checkpoint import Degrees, Target
 from ckptjobs.trainers.megatron.cuts import WHOLE, Cut, Cuts

@@ -10,13 +10,13 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from ckptjobs.core.errors import Corrupt, Refusal, some
-from ckptjobs.core.lazy import Lazy, join, stack
-from ckptjobs.core.sources import RESTORE
-from ckptjobs.core.values import same_bits
 from ckptjobs.models.outline import pattern_of
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE
+from ckptjobs.tensors.lazy import Lazy, join, stack
+from ckptjobs.tensors.values import same_bits
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
@@ -127,7 +127,7 @@ def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name, 1)
 
 
-def alike(parts: Sequence[Lazy], name: str, where: Path, axes: int = 0) -> Sequence[Lazy]:
+def alike(parts: Sequence[Lazy], name: str, where: Location, axes: int = 0) -> Sequence[Lazy]:
     """The parts of one tensor, refused unless they agree in dtype and shape, and have at least so many axes."""
     if len({(part.dtype, part.shape) for part in parts}) > 1 or parts[0].ndim < axes:
         kinds = dict.fromkeys(map(repr, parts))
@@ -135,7 +135,7 @@ def alike(parts: Sequence[Lazy], name: str, where: Path, axes: int = 0) -> Seque
     return parts
 
 
-def put(tensors: dict[str, Lazy], name: str, tensor: Lazy, where: Path) -> None:
+def put(tensors: dict[str, Lazy], name: str, tensor: Lazy, where: Location) -> None:
     """Add a tensor that may be there already, as a copy."""
     if not same_bits(tensors.setdefault(name, tensor), tensor):
         raise Corrupt(where, f"it holds two copies of {name}, and they differ", RESTORE)
@@ -156,7 +156,7 @@ def _renamed(name: str) -> tuple[str, int | None]:
     return expert[1] + expert[3], int(number) if number else None
 
 
-def canonical(saved: Iterable[tuple[str, Lazy]], where: Path) -> dict[str, Lazy]:
+def canonical(saved: Iterable[tuple[str, Lazy]], where: Location) -> dict[str, Lazy]:
     """Rename unwrapped tensors, join GLU halves and stack experts. Layers keep their numbers."""
     tensors: dict[str, Lazy] = {}
     experts: dict[str, dict[int, Lazy]] = {}
@@ -174,7 +174,7 @@ def canonical(saved: Iterable[tuple[str, Lazy]], where: Path) -> dict[str, Lazy]
     return tensors
 
 
-def _with_halves_joined(tensors: dict[str, Lazy], where: Path) -> dict[str, Lazy]:
+def _with_halves_joined(tensors: dict[str, Lazy], where: Location) -> dict[str, Lazy]:
     for gate in [name for name in tensors if name.endswith("_w") and ".linear_fc1." in name]:
         name = gate.removesuffix("_w")
         if name + "_v" not in tensors:

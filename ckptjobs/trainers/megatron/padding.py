@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ckptjobs.core.dtypes import FLOAT32
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.reader import Reader
-from ckptjobs.core.values import cast
+from ckptjobs.tensors.dtypes import FLOAT32
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.reader import Reader
+from ckptjobs.tensors.values import cast
 from ckptjobs.trainers.megatron.checkpoint import MegatronFiles, count_in
 
 _BAND = 128

@@ -1,14 +1,14 @@
 """Megatron-Bridge saves no `args`, but writes its settings to `run_config.yaml`. This gives them Megatron's names."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ckptjobs.core import storage
-from ckptjobs.core.sources import SourceFile
+from ckptjobs import storage
 from ckptjobs.models.model import MOST_LAYERS, Args
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import SourceFile
 
 FILE = "run_config.yaml"
 BUILT_BY = "built_by"
@@ -31,7 +31,7 @@ _OFF_IF_UNSET = (
 _TANH_GELUS = ("fast_gelu", "gelu_pytorch_tanh", "openai_gelu")
 
 
-def args_beside(folder: Path) -> Args:
+def args_beside(folder: Location) -> Args:
     """Empty if the iteration's folder has no such file."""
     if not storage.exists(folder / FILE):
         return {}

@@ -3,23 +3,23 @@
 from collections.abc import Iterable
 
 from ckptjobs.core import limits
-from ckptjobs.core.dtypes import BY_NAME
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import zeros
-from ckptjobs.core.sources import SourceFile
 from ckptjobs.formats import dcp
+from ckptjobs.hf.derived import DerivedModel
+from ckptjobs.hf.folder import ModelFolder
+from ckptjobs.hf.origin import Origin
+from ckptjobs.hf.run_files import RunFiles
+from ckptjobs.hf.weights.matching import Found
 from ckptjobs.models.families import named
-from ckptjobs.trainers.adam import Optimizer
-from ckptjobs.trainers.huggingface.derived import DerivedModel
-from ckptjobs.trainers.huggingface.folder import Model
-from ckptjobs.trainers.huggingface.matching import Found
-from ckptjobs.trainers.huggingface.origin import Origin
-from ckptjobs.trainers.huggingface.run_files import RunFiles
+from ckptjobs.models.training.adam import Optimizer
+from ckptjobs.models.training.state import State
+from ckptjobs.storage.sources import SourceFile
+from ckptjobs.tensors.dtypes import BY_NAME
+from ckptjobs.tensors.lazy import zeros
 from ckptjobs.trainers.megatron import dist, huggingface, legacy, without_origin
 from ckptjobs.trainers.megatron.checkpoint import count_in
 from ckptjobs.trainers.megatron_llm import files as megatron_llm
 from ckptjobs.trainers.save import TRACKER, Save
-from ckptjobs.trainers.state import State
 from ckptjobs.trainers.trainer import Checkpoint, Description, Selection, Trainer
 
 _INDEX_SIGNS = (b"embedding.word_embeddings.weight", b"decoder.layers.")
@@ -45,7 +45,7 @@ class MegatronCheckpoint(Checkpoint):
         words = count_in(self.files.args, "vocab_size", self.files.folder) or 0
         return max(words, run.tokenizer.least_size if run.tokenizer else 0, origin_size)
 
-    def derived_model(self, selection: Selection, vocab_size: int | None) -> Model:
+    def derived_model(self, selection: Selection, vocab_size: int | None) -> ModelFolder:
         tokenizer = self.run_files(selection).tokenizer
         model, config = without_origin.derive_config(
             self.files,

@@ -5,10 +5,10 @@ Layer 5 of `[window] * 5 + [none]` is then index 0 of `decoder.layers.self_atten
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ckptjobs.core.errors import Refusal
+from ckptjobs.storage.location import Location
 from ckptjobs.trainers.megatron import arguments
 
 ATTENTION = "self_attention."
@@ -16,7 +16,7 @@ _KINDS = ("self_attention_global.", "self_attention_sliding.")
 _KIND = re.compile("|".join(map(re.escape, _KINDS)))
 
 
-def window_layers(args: Mapping[str, Any], where: Path) -> list[int]:
+def window_layers(args: Mapping[str, Any], where: Location) -> list[int]:
     """1 for each layer that has a window, and else 0."""
     marks = arguments.as_meant(args).get("window_attn_skip_freq")
     if not isinstance(marks, list):

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptjobs.core.boxes import Shape
 from ckptjobs.core.errors import Refusal, log, natural, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.models import outline, solving
+from ckptjobs.models import config_from_args, outline
 from ckptjobs.models.config import Config
 from ckptjobs.models.families import START_A_FAMILY, require_known_keys
 from ckptjobs.models.family import Family
+from ckptjobs.models.formula_names import facts
 from ckptjobs.models.functions import equal
 from ckptjobs.models.model import Args, Model
-from ckptjobs.models.scope import facts
+from ckptjobs.tensors.boxes import Shape
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.agreement import section
 from ckptjobs.trainers.megatron import checks, names, run_config
 from ckptjobs.trainers.megatron.arguments import MEANINGS, as_meant
@@ -134,7 +134,7 @@ def _tried(family: Family, args: Args, given: Mapping[str, Any], weights: Mappin
         raise Refusal(where, cause, "Name the origin with --origin-hf-dir.")
     patterns, mtp_layers = names.patterns(weights), names.mtp_count(weights)
     saved = {key: value for key, value in section(dict(given), SAVED_KEYS).items() if run_config.is_plain(value)}
-    config = solving.config_from(family, args, facts(patterns, argument_names=given), saved)
+    config = config_from_args.config_from(family, args, facts(patterns, argument_names=given), saved)
     if mtp_layers:
         config["num_nextn_predict_layers"] = mtp_layers
     dtype = weights[names.EMBEDDING].dtype.name

@@ -4,18 +4,20 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import limits, receipt, storage
+from ckptjobs import storage
+from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.plan import File
-from ckptjobs.core.receipt import Iteration
-from ckptjobs.core.sources import RESTORE
-from ckptjobs.core.stored import whole_file
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine import receipt
+from ckptjobs.engine.plan import File
+from ckptjobs.engine.receipt import Iteration
 from ckptjobs.formats import pickles, torch_file
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE
+from ckptjobs.storage.streams import overlapped
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.stored import whole_file
 from ckptjobs.trainers import rank_folders
 from ckptjobs.trainers.agreement import brief, iteration_in, require_agreement
 from ckptjobs.trainers.save import TRACKER, Save, megatron_folder
@@ -41,7 +43,7 @@ _FOREIGN = "Name a checkpoint of epfLLM's Megatron-LLM."
 
 @dataclass(frozen=True)
 class Rank:
-    path: Path
+    path: Location
     tree: dict[Any, Any]
     protocol: int
 
@@ -75,7 +77,7 @@ class RankFiles:
     iteration: Iteration
     stages: Sequence[Sequence[Rank]]
     """The tensor-parallel ranks of each pipeline stage."""
-    optimizer_shards: Sequence[Path]
+    optimizer_shards: Sequence[Location]
     """The distributed optimizer's files."""
 
     @property
@@ -87,12 +89,12 @@ class RankFiles:
         return f"{megatron_folder(self.iteration)}/{rank.path.parent.name}/{rank.path.name}"
 
 
-def _holding(save: Save, files: Sequence[str]) -> list[Path]:
+def _holding(save: Save, files: Sequence[str]) -> list[Location]:
     paths = [save.folder / name / file for name in save.names if _RANK_FOLDER.fullmatch(name) for file in files]
     return list(compress(paths, overlapped(storage.exists, paths)))
 
 
-def _rank(path: Path) -> Rank:
+def _rank(path: Location) -> Rank:
     file = torch_file.read(path)
     if not isinstance(file.tree, dict) or not pickles.attributes(file.tree.get("args")):
         raise Refusal(path, "it has no `args`, which give the model's sizes", _FOREIGN)
@@ -166,7 +168,7 @@ def read(save: Save) -> RankFiles:
     )
 
 
-def side_files(run: Path | None, iteration: Iteration) -> tuple[list[File], list[str]]:
+def side_files(run: Location | None, iteration: Iteration) -> tuple[list[File], list[str]]:
     """A new tracker and the tokenizer beside the old one. Then the names of the other files there, which stay."""
     copied, left = [File(TRACKER, [str(iteration).encode()])], []
     for path in (run / name for name in storage.names(run) if name not in (TRACKER, receipt.NAME)) if run else ():

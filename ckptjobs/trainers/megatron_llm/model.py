@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
-from ckptjobs.core.lazy import Lazy, join
+from ckptjobs.models.training.state import Replica, State
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.lazy import Lazy, join
 from ckptjobs.trainers.agreement import dotted, require_agreement
 from ckptjobs.trainers.megatron_llm import files as megatron_llm
 from ckptjobs.trainers.megatron_llm.optimizer import Keys
-from ckptjobs.trainers.state import Replica, State
 
 _EMBEDDING, _TIED_HEAD = "embedding.word_embeddings.weight", "word_embeddings_for_head.weight"
 _LAYER = re.compile(r"(encoder\.layers\.)([0-9]{1,9})(\..*)")
@@ -24,7 +24,7 @@ def _name(keys: Keys, first_layer: int) -> str:
     return _LAYER.sub(lambda match: f"{match[1]}{first_layer + int(match[2])}{match[3]}", name)
 
 
-def _stages(saved: megatron_llm.RankFiles, folder: Path) -> Iterator[dict[str, list[Lazy]]]:
+def _stages(saved: megatron_llm.RankFiles, folder: Location) -> Iterator[dict[str, list[Lazy]]]:
     """Each virtual stage in the model's order: name -> what each tensor-parallel rank holds."""
     first_layer = 0
     for virtual in range(len(saved.ranks[0].models)):
@@ -54,7 +54,7 @@ def _versions(name: str, stage: dict[str, list[Lazy]]) -> list[Lazy]:
     return parts
 
 
-def state(saved: megatron_llm.RankFiles, folder: Path) -> State:
+def state(saved: megatron_llm.RankFiles, folder: Location) -> State:
     """What one rank would hold. The last stage's copy of a tied embedding is a replica too."""
     found: dict[str, list[Lazy]] = {}
     for stage in _stages(saved, folder):

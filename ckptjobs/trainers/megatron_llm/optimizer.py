@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.agreement import dotted
 
 Keys = tuple[Any, ...]
@@ -31,7 +31,7 @@ def _groups(stages: Sequence[Mapping[Keys, Lazy]]) -> list[list[Parameter]]:
 
 
 def owners_of(
-    optimizer: Any, tensors: Mapping[Keys, Lazy], stages: Sequence[Mapping[Keys, Lazy]], where: Path
+    optimizer: Any, tensors: Mapping[Keys, Lazy], stages: Sequence[Mapping[Keys, Lazy]], where: Location
 ) -> dict[Keys, Parameter]:
     """The parameter of each of the optimizer's `tensors`, counters and scales aside.
 

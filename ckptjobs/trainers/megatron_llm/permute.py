@@ -6,14 +6,16 @@ from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptjobs.core import receipt, storage
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, log, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.plan import File, Plan, alone
-from ckptjobs.core.receipt import Receipt
+from ckptjobs.engine import receipt
+from ckptjobs.engine.plan import File, Plan, alone
+from ckptjobs.engine.receipt import Receipt
 from ckptjobs.formats import torch_file
 from ckptjobs.formats.torch_file import Saved
 from ckptjobs.models import rotary
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.agreement import brief, dotted
 from ckptjobs.trainers.megatron_llm import files
 from ckptjobs.trainers.megatron_llm.files import Rank
@@ -110,7 +112,7 @@ def _permuted(rank: Rank, name: str, places: list[tuple[Any, Keys]], heads: _Hea
     return torch_file.file(name, rank.tree, protocol=rank.protocol, data=data)
 
 
-def _receipt_of_start(rank: Rank) -> tuple[Path, Receipt] | None:
+def _receipt_of_start(rank: Rank) -> tuple[Location, Receipt] | None:
     """That of the folder which the run's `--load` named, if this machine shows it to us."""
     load = rank.args.get("load")
     if type(load) is not str or not _ABSOLUTE_PATH.fullmatch(load):
@@ -122,7 +124,7 @@ def _receipt_of_start(rank: Rank) -> tuple[Path, Receipt] | None:
     return (Path(load), made) if made else None
 
 
-def _earlier_pass(run: Path, saved: files.RankFiles, revert: bool) -> Path | None:
+def _earlier_pass(run: Location, saved: files.RankFiles, revert: bool) -> Location | None:
     """The output of a pass in this direction that the save was probably trained from. That output itself is refused."""
     own = receipt.read(run)
     found = (run, own) if own else _receipt_of_start(saved.ranks[0])
@@ -136,7 +138,7 @@ def _earlier_pass(run: Path, saved: files.RankFiles, revert: bool) -> Path | Non
 
 
 def plan(
-    checkpoint: MegatronLlmCheckpoint, named: Path, *, revert: bool, drop_optimizer: bool, allow_second: bool
+    checkpoint: MegatronLlmCheckpoint, named: Location, *, revert: bool, drop_optimizer: bool, allow_second: bool
 ) -> Plan:
     """`named` is the input as the user named it."""
     save, saved = checkpoint.save, checkpoint.files

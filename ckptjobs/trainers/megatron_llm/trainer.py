@@ -1,9 +1,9 @@
 """Megatron-LLM's entry in the registry."""
 
-from ckptjobs.core import storage
+from ckptjobs import storage
+from ckptjobs.models.training.state import State
 from ckptjobs.trainers.megatron_llm import files, model
 from ckptjobs.trainers.save import TRACKER, Save
-from ckptjobs.trainers.state import State
 from ckptjobs.trainers.trainer import Description, OwnNamesOnly, Trainer
 
 

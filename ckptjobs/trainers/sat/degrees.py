@@ -1,13 +1,13 @@
 """Which tensor-parallel degrees a SwissArmyTransformer model allows."""
 
 from math import gcd, isqrt
-from pathlib import Path
 
 from ckptjobs.core.errors import Refusal, some
+from ckptjobs.storage.location import Location
 from ckptjobs.trainers.sat.layout import Layout
 
 
-def head_count(layout: Layout, stated: int | None, stated_by: str, where: Path) -> int | None:
+def head_count(layout: Layout, stated: int | None, stated_by: str, where: Location) -> int | None:
     """The stated count if it fits the shapes. Else what `inv_freq` suggests, which is a multiple of the truth."""
     width = layout.attention * layout.tp
 
@@ -41,7 +41,7 @@ def _counts(layout: Layout, heads: int | None, bits: int | None) -> dict[str, in
     return counts
 
 
-def require_degree(layout: Layout, tp: int, heads: int | None, bits: int | None, where: Path) -> None:
+def require_degree(layout: Layout, tp: int, heads: int | None, bits: int | None, where: Location) -> None:
     """`bits` is the width of the weights to be written, if they are quantised."""
     sizes = layout.hidden, layout.attention * layout.tp, layout.inner * layout.tp
     if bits == 4 and (odd := [size for size in sizes if size % 2]):

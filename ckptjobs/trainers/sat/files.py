@@ -3,17 +3,18 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from ckptjobs.core import limits, storage
+from ckptjobs import storage
+from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.plan import File, json_file
-from ckptjobs.core.receipt import Iteration
-from ckptjobs.core.sources import RESTORE, read_json
-from ckptjobs.core.streams import overlapped
+from ckptjobs.engine.plan import File, json_file
+from ckptjobs.engine.receipt import Iteration
 from ckptjobs.formats import torch_file
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE, read_json
+from ckptjobs.storage.streams import overlapped
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.agreement import brief, iteration_in, require_agreement, require_own_names
 from ckptjobs.trainers.save import LATEST, Save
 
@@ -33,7 +34,7 @@ def rank_file(rank: int) -> str:
 
 @dataclass(frozen=True)
 class RankFiles:
-    folder: Path
+    folder: Location
     iteration: Iteration
     trees: Sequence[Mapping[Any, Any]]
     """Each rank's whole file. All have the same tensor names, dtypes and shapes in `module`."""
@@ -70,7 +71,7 @@ def is_trained_by_sat(tree: Mapping[Any, Any]) -> bool:
     return has_sats_names(tree) and ("iteration" in tree or tree.get("mp_world_size") != 1)
 
 
-def _tree(path: Path) -> dict[Any, Any]:
+def _tree(path: Location) -> dict[Any, Any]:
     opened = torch_file.read(path)
     require_own_names({path: opened.saved_as})
     tree = opened.tree

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptjobs.core.dtypes import INT8
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.core.lazy import Lazy, join
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.dtypes import INT8
+from ckptjobs.tensors.lazy import Lazy, join
 
 GLM, DEFAULT = "GLM-130B", "SAT default"
 SCALE = "_scale"
@@ -149,7 +149,7 @@ class Layout:
                 yield f"{name} is a scale, but the weights are not quantised"
 
 
-def _require_known_names(rank: Mapping[str, Lazy], where: Path) -> None:
+def _require_known_names(rank: Mapping[str, Lazy], where: Location) -> None:
     if unknown := sorted((name for name in rank if _axes(name) is None), key=natural):
         fix = "A mixin may cut its tensors in any way. Remove them, or merge them into the model's own weights."
         raise Refusal(where, f"no rule says how these tensors are cut over ranks: {some(unknown)}", fix)
@@ -161,7 +161,7 @@ def _require_known_names(rank: Mapping[str, Lazy], where: Path) -> None:
         raise Refusal(where, f"these weights are no matrices: {some(odd)}", _FOREIGN)
 
 
-def recognise(ranks: Sequence[Mapping[str, Lazy]], config: Mapping[str, Any], where: Path) -> Layout:
+def recognise(ranks: Sequence[Mapping[str, Lazy]], config: Mapping[str, Any], where: Location) -> Layout:
     """Tell the layout from the shapes, on which the ranks must agree, and check every tensor against it."""
     rank = ranks[0]
     _require_known_names(rank, where)

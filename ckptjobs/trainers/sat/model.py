@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 
-from ckptjobs.core import limits, receipt
+from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.lazy import Lazy, stack
-from ckptjobs.core.sources import RESTORE
-from ckptjobs.core.values import same_bits
+from ckptjobs.engine import receipt
+from ckptjobs.models.training.state import Replica, State
+from ckptjobs.storage.sources import RESTORE
+from ckptjobs.tensors.lazy import Lazy, stack
+from ckptjobs.tensors.values import same_bits
 from ckptjobs.trainers.agreement import brief
 from ckptjobs.trainers.sat import files as sat
 from ckptjobs.trainers.sat import layout as layouts
 from ckptjobs.trainers.sat.layout import Layout
 from ckptjobs.trainers.save import Save
-from ckptjobs.trainers.state import Replica, State
 
 WHOLE_VOCABULARY = "whole_vocabulary"
 """A receipt's detail, since one rank's shapes cannot show it."""

@@ -1,15 +1,15 @@
 """A SAT checkpoint at another tensor-parallel degree, quantised if asked."""
 
 from math import gcd
-from pathlib import Path
 
-from ckptjobs.core.dtypes import FLOAT16
 from ckptjobs.core.errors import Refusal, log, some
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.plan import Plan, alone, together
-from ckptjobs.core.reader import Reader
-from ckptjobs.core.values import gap, same_bits
-from ckptjobs.models.quantize import quantized
+from ckptjobs.engine.plan import Plan, alone, together
+from ckptjobs.models.quantization.glm import quantized
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.dtypes import FLOAT16
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.reader import Reader
+from ckptjobs.tensors.values import gap, same_bits
 from ckptjobs.trainers.sat import degrees, files, model
 from ckptjobs.trainers.sat.layout import LINEAR, SCALE, Layout, has_own_scales, in_layer
 from ckptjobs.trainers.sat.trainer import SatCheckpoint
@@ -17,7 +17,7 @@ from ckptjobs.trainers.sat.trainer import SatCheckpoint
 _FROM_FP16 = "Start from the fp16 checkpoint, and pass --quantization-bit-width."
 
 
-def _require_quantizable(layout: Layout, where: Path) -> None:
+def _require_quantizable(layout: Layout, where: Location) -> None:
     if layout.bits:
         raise Refusal(where, f"it is quantised to {layout.bits} bits already, and a second pass adds error", _FROM_FP16)
     weights = ((name, tensor) for name, tensor in layout.ranks[0].items() if in_layer(name) in LINEAR)
@@ -25,7 +25,7 @@ def _require_quantizable(layout: Layout, where: Path) -> None:
         raise Refusal(where, f"quantisation is defined for float16 weights, but {some(others, 2)}", _FROM_FP16)
 
 
-def _require_joinable_scales(layout: Layout, tp: int, where: Path) -> None:
+def _require_joinable_scales(layout: Layout, tp: int, where: Location) -> None:
     neighbours = [(rank, rank + 1) for target in range(tp) for rank in layout.feeders(target, tp)[:-1]]
 
     def joins(name: str) -> bool:
@@ -36,7 +36,7 @@ def _require_joinable_scales(layout: Layout, tp: int, where: Path) -> None:
         raise Refusal(where, cause, f"{_FROM_FP16} Or choose a multiple of {layout.tp} as the degree.")
 
 
-def _drifted(layout: Layout, where: Path, allowed: bool) -> list[str]:
+def _drifted(layout: Layout, where: Location, allowed: bool) -> list[str]:
     """The tensors whose copies differ from rank 0's, each with the largest difference."""
     drifts = {}
     with Reader() as reader:
@@ -57,7 +57,7 @@ def _drifted(layout: Layout, where: Path, allowed: bool) -> list[str]:
     return found
 
 
-def _ranks(layout: Layout, tp: int, bits: int | None, where: Path) -> list[dict[str, Lazy]]:
+def _ranks(layout: Layout, tp: int, bits: int | None, where: Location) -> list[dict[str, Lazy]]:
     """New scales come last in a file, by when they are known."""
     ranks: list[dict[str, Lazy]] = [{} for _ in range(tp)]
     for name in layout.names:

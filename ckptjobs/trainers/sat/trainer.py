@@ -1,12 +1,12 @@
 """SwissArmyTransformer's entry in the registry."""
 
-from ckptjobs.core import storage
-from ckptjobs.core.lazy import Lazy
+from ckptjobs import storage
 from ckptjobs.formats import torch_file
+from ckptjobs.models.training.state import State
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.deepspeed.model_file import is_deepspeeds
 from ckptjobs.trainers.sat import files, model
 from ckptjobs.trainers.save import LATEST, Save
-from ckptjobs.trainers.state import State
 from ckptjobs.trainers.trainer import Description, OwnNamesOnly, Trainer
 
 

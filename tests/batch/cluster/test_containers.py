@@ -65,7 +65,7 @@ def test_the_image_runs_as_a_user_that_it_does_not_know():
 
 
 def test_the_image_has_the_compiled_loops_and_no_compiler():
-    check = "import shutil, ckptjobs.core._loops; print(shutil.which('cc'))"
+    check = "import shutil, ckptjobs.tensors._loops; print(shutil.which('cc'))"
     assert (
         slurm("apptainer", "exec", *box("apptainer")["args"], box("apptainer")["image"], "python", "-Ic", check)
         == "None"

@@ -7,10 +7,10 @@ import torch.distributed.checkpoint as dcp
 from tests.batch.cluster.conftest import box
 from tests.batch.project import until
 from tests.helpers import assert_same_tensors, hf_weights, tiny_model
-from tests.megatron.writer import on_disk, save_megatron
-from tests.qkv import saving as qkv
-from tests.qkv.comparing import assert_same_trees
-from tests.sat import saving as sat
+from tests.trainers.megatron.writer import on_disk, save_megatron
+from tests.trainers.megatron_llm import saving as qkv
+from tests.trainers.megatron_llm.comparing import assert_same_trees
+from tests.trainers.sat import saving as sat
 
 
 def test_one_manifest_runs_the_four_conversions_on_the_gpu_partition(project):

@@ -6,12 +6,12 @@ A buffer has a rank's parameters of one dtype, last first, each at a multiple of
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from math import gcd, prod
-from pathlib import Path
 
-from ckptjobs.core.lazy import Lazy, join
-from ckptjobs.core.tiles import Tile
-from ckptjobs.trainers.masters import mismatch
-from ckptjobs.trainers.state import Tensors
+from ckptjobs.models.training.masters import mismatch
+from ckptjobs.models.training.state import Tensors
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.lazy import Lazy, join
+from ckptjobs.tensors.tiles import Tile
 
 _ALIGNMENT = 64
 
@@ -55,7 +55,7 @@ class Bucket:
         return not self._cuts or all(edge in starts for edge in range(0, self.size, share))
 
 
-def in_buckets(parameters: Tensors, buckets: Sequence[Bucket], where: Path) -> dict[str, Lazy]:
+def in_buckets(parameters: Tensors, buckets: Sequence[Bucket], where: Location) -> dict[str, Lazy]:
     found = {}
     number = position = 0
     for name, tensor in parameters.items():
@@ -76,7 +76,7 @@ def in_buckets(parameters: Tensors, buckets: Sequence[Bucket], where: Path) -> d
 
 
 def starts_end_to_end(
-    parameters: Tensors, total: int, bucket_size: int | None, shared: Collection[str], where: Path
+    parameters: Tensors, total: int, bucket_size: int | None, shared: Collection[str], where: Location
 ) -> Mapping[str, int]:
     """Where buckets were saved one after the other, less the padding at their ends. `shared` have buckets alone."""
     starts: dict[str, int] = {}

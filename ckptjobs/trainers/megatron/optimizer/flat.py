@@ -6,23 +6,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, takewhile
 from math import prod
-from pathlib import Path
 from typing import Any, Protocol
 
-from ckptjobs.core import storage
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.sources import RESTORE
 from ckptjobs.formats import dcp, torch_file
-from ckptjobs.trainers.adam import SLOTS
-from ckptjobs.trainers.masters import mismatch
+from ckptjobs.models.training.adam import SLOTS
+from ckptjobs.models.training.masters import mismatch
+from ckptjobs.models.training.state import Tensors
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.megatron.checkpoint import Degrees, count_in
 from ckptjobs.trainers.megatron.legacy import OPTIMIZER_FILE, Legacy
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, OUTPUT
 from ckptjobs.trainers.megatron.optimizer import buffers
 from ckptjobs.trainers.megatron.optimizer.groups import Link
 from ckptjobs.trainers.megatron.optimizer.ranks import Holdings, Rank
-from ckptjobs.trainers.state import Tensors
 
 SAVED_SLOTS = dict(zip(SLOTS, ("param", "exp_avg", "exp_avg_sq"), strict=True))
 """Our names -> the distributed optimizer's."""
@@ -55,7 +55,7 @@ class Form(Protocol):
         """Each slot of each buffer."""
 
 
-def _require_count(found: int, expected: Sequence[Buffer], where: Path) -> None:
+def _require_count(found: int, expected: Sequence[Buffer], where: Location) -> None:
     if found != len(expected):
         raise mismatch(where, f"a rank saved {found} buffers, and its args and the model call for {len(expected)}")
 
@@ -132,7 +132,7 @@ def item(stored: dcp.Contents, key: str) -> Any:
     return listed[0] if isinstance(listed, list) and listed else listed
 
 
-def _end_to_end(state: object, expected: Sequence[Buffer], where: Path) -> Iterator[tuple[str, Tensors]]:
+def _end_to_end(state: object, expected: Sequence[Buffer], where: Location) -> Iterator[tuple[str, Tensors]]:
     by_number = state if isinstance(state, dict) else {}
     saved = [by_number[number] for number in takewhile(by_number.__contains__, count())]
     if saved and not by_number.get("buckets_coalesced"):
@@ -160,7 +160,7 @@ class Run:
     chain: Sequence[Link]
     degrees: Degrees
     args: Mapping[str, Any]
-    where: Path
+    where: Location
 
     def read(self, form: Form) -> dict[str, dict[Rank, dict[str, Lazy]]]:
         """Each slot, as each rank saved it."""

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.sources import RESTORE
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.sources import RESTORE
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, OUTPUT
 
 SavedGroup = Mapping[str, Any]
@@ -26,7 +26,7 @@ class Link:
     grad_scaler: Any
 
     @classmethod
-    def of(cls, saved: object, where: Path) -> "Link":
+    def of(cls, saved: object, where: Location) -> "Link":
         """An optimizer for 16-bit weights wraps torch's state dict, and one for float32 weights does not."""
         outer = saved if isinstance(saved, dict) else {}
         inner = outer.get("optimizer", outer)

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterable
 from itertools import product
 from math import prod
-from pathlib import Path
 
 from ckptjobs.core import limits
-from ckptjobs.core.boxes import Shape
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.core.tiles import assemble
-from ckptjobs.trainers.adam import SLOTS, require_adams_state
-from ckptjobs.trainers.masters import mismatch
+from ckptjobs.models.training.adam import SLOTS, require_adams_state
+from ckptjobs.models.training.masters import mismatch
+from ckptjobs.models.training.state import Tensors
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.boxes import Shape
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.tiles import assemble
 from ckptjobs.trainers.megatron.dist import Distributed
-from ckptjobs.trainers.state import Tensors
 
 _KEY = re.compile(r"(?:chained_[0-9]+\.)*optimizer\.state\.(\w+)\.(.+)")
 _MASTERS = ("param", "fp32_param")
@@ -41,7 +41,7 @@ def read(files: Distributed) -> dict[str, Tensors]:
     return slots
 
 
-def _unflattened(saved: Lazy, shape: Shape, key: str, where: Path) -> Lazy:
+def _unflattened(saved: Lazy, shape: Shape, key: str, where: Location) -> Lazy:
     """`fully_sharded_model_space` stores the grid of the ranks' chunks, with each chunk flat along a last axis."""
     if saved.shape == shape:
         return saved

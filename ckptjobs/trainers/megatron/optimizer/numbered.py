@@ -1,17 +1,17 @@
 """The legacy format without the distributed optimizer: each rank numbers its parameters, group after group."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from ckptjobs.core.dtypes import FLOAT32
-from ckptjobs.core.lazy import Lazy
-from ckptjobs.trainers.adam import MOMENTS, SLOTS, require_adams_state
-from ckptjobs.trainers.masters import mismatch
+from ckptjobs.models.training.adam import MOMENTS, SLOTS, require_adams_state
+from ckptjobs.models.training.masters import mismatch
+from ckptjobs.models.training.state import Tensors
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.dtypes import FLOAT32
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.megatron.legacy import RANK_FILE, Legacy
 from ckptjobs.trainers.megatron.optimizer.groups import Link, chained, possible_groups
 from ckptjobs.trainers.megatron.optimizer.ranks import Holdings, Rank
-from ckptjobs.trainers.state import Tensors
 
 
 def read(files: Legacy, holdings: Holdings) -> dict[str, dict[Rank, dict[str, Lazy]]]:
@@ -31,7 +31,7 @@ def read(files: Legacy, holdings: Holdings) -> dict[str, dict[Rank, dict[str, La
 
 
 def _of_rank(
-    parameters: Tensors, chain: list[Link], args: Mapping[str, Any], path: Path
+    parameters: Tensors, chain: list[Link], args: Mapping[str, Any], path: Location
 ) -> Iterator[tuple[str, list[object]]]:
     every_group = [group for link in chain for group in link.groups]
     if not every_group:

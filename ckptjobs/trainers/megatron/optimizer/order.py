@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
 from typing import Any, Literal
 
 from ckptjobs.core.errors import Refusal, some
+from ckptjobs.storage.location import Location
 from ckptjobs.trainers.megatron.names import EXPERTS
 
 Experts = Literal["sequential", "grouped", "one_matrix"]
@@ -37,7 +37,7 @@ def _place(word: str) -> tuple[int, int] | None:
     return (_PLACES[word], 0) if word in _PLACES else None
 
 
-def in_order(names: Iterable[str], where: Path) -> list[str]:
+def in_order(names: Iterable[str], where: Location) -> list[str]:
     places = {name: [_place(word) for word in name.split(".")] for name in names}
     if unknown := [name for name, place in places.items() if None in place]:
         cause = f"its optimizer is in flat buckets, and we do not know where those hold {some(unknown)}"

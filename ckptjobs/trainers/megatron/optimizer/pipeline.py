@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.models.model import MOST_LAYERS
-from ckptjobs.trainers.masters import mismatch
+from ckptjobs.models.training.masters import mismatch
+from ckptjobs.storage.location import Location
 from ckptjobs.trainers.megatron.checkpoint import count_in
 
 _REPEAT = re.compile(r"(?:\(([^()]*)\)|([^()0-9*]))\*([0-9]{1,5})")
@@ -26,7 +26,7 @@ class Part:
     has_mtp: bool
 
 
-def parts(args: Mapping[str, Any], layers: int, pp: int, where: Path) -> list[Part]:
+def parts(args: Mapping[str, Any], layers: int, pp: int, where: Location) -> list[Part]:
     """In the model's order, so stage `s` has every `pp`-th from `s` on."""
     layout = args.get("pipeline_model_parallel_layout")
     if layout:
@@ -45,7 +45,7 @@ def parts(args: Mapping[str, Any], layers: int, pp: int, where: Path) -> list[Pa
     return made
 
 
-def _expanded(layout: object, where: Path) -> str:
+def _expanded(layout: object, where: Location) -> str:
     """`Et*2|(tt|)*2mL` is `Ett|tt|tt|mL`."""
     text = layout.replace(",", "").replace(" ", "") if isinstance(layout, str) else "?"
     while repeat := _REPEAT.search(text):
@@ -59,7 +59,7 @@ def _expanded(layout: object, where: Path) -> str:
     return text
 
 
-def _counts(args: Mapping[str, Any], layers: int, pp: int, where: Path) -> list[int]:
+def _counts(args: Mapping[str, Any], layers: int, pp: int, where: Location) -> list[int]:
     turns = min(count_in(args, "virtual_pipeline_model_parallel_size", where) or 1, MOST_LAYERS)
     stated = {}
     for stage, name in ((0, _FIRST), (pp - 1, _LAST)):

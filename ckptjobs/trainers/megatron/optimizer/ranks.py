@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import product
 from math import prod
-from pathlib import Path
 
 from ckptjobs.core.errors import some
-from ckptjobs.core.lazy import Lazy, join
-from ckptjobs.trainers.masters import mismatch
+from ckptjobs.models.training.masters import mismatch
+from ckptjobs.models.training.state import Tensors
+from ckptjobs.storage.location import Location
+from ckptjobs.tensors.lazy import Lazy, join
 from ckptjobs.trainers.megatron import legacy_writer, names
 from ckptjobs.trainers.megatron.checkpoint import Degrees
 from ckptjobs.trainers.megatron.cuts import WHOLE, Cuts
@@ -21,7 +22,6 @@ from ckptjobs.trainers.megatron.legacy import OLD_EXPERTS, Legacy
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, LAYER, OUTPUT
 from ckptjobs.trainers.megatron.optimizer import order, pipeline
 from ckptjobs.trainers.megatron.optimizer.order import Build
-from ckptjobs.trainers.state import Tensors
 
 Rank = tuple[int, int]
 """The stage, and the rank within it."""
@@ -95,7 +95,7 @@ def _of_part(weights: Tensors, part: pipeline.Part) -> Iterator[tuple[str, Lazy]
         yield OUTPUT, weights[EMBEDDING]
 
 
-def _shards(tensors: Tensors, degrees: Degrees, cuts: Cuts, build: Build, where: Path) -> dict[str, list[Lazy]]:
+def _shards(tensors: Tensors, degrees: Degrees, cuts: Cuts, build: Build, where: Location) -> dict[str, list[Lazy]]:
     for name, tensor in tensors.items():
         cut = cuts.of(name, tensors, not build.cuts_latent) or WHOLE
         if not cut.divides(tensor, degrees.of(name)) or (EXPERTS in name and tensor.shape[0] % degrees.ep):
@@ -115,7 +115,7 @@ def _experts(name: str, stacked: Lazy, build: Build) -> dict[str, Lazy]:
     return each
 
 
-def whole(saved: Mapping[Rank, Tensors], weights: Tensors, degrees: Degrees, cuts: Cuts, where: Path) -> Tensors:
+def whole(saved: Mapping[Rank, Tensors], weights: Tensors, degrees: Degrees, cuts: Cuts, where: Location) -> Tensors:
     """Under the weights' names. Of what several ranks hold alike the first one's counts, as it does in Megatron."""
     shards: dict[str, dict[int, Lazy]] = {}
     for (_, rank), tensors in sorted(saved.items()):

@@ -5,21 +5,21 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ckptjobs.core import storage
-from ckptjobs.core.dtypes import BFLOAT16, FLOAT32
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.models.family import Family
-from ckptjobs.trainers import adam, masters
-from ckptjobs.trainers.adam import MOMENTS, WEIGHTS_ALONE, Group, Optimizer, Trained
+from ckptjobs.models.training import adam, masters
+from ckptjobs.models.training.adam import MOMENTS, WEIGHTS_ALONE, Group, Optimizer, Trained
+from ckptjobs.models.training.masters import mismatch
+from ckptjobs.models.training.state import Tensors
+from ckptjobs.tensors.dtypes import BFLOAT16, FLOAT32
 from ckptjobs.trainers.agreement import brief
-from ckptjobs.trainers.masters import mismatch
 from ckptjobs.trainers.megatron.checkpoint import Degrees, MegatronFiles
 from ckptjobs.trainers.megatron.cuts import Cuts
 from ckptjobs.trainers.megatron.dist import Distributed
 from ckptjobs.trainers.megatron.legacy import OPTIMIZER_FILE, Legacy
 from ckptjobs.trainers.megatron.optimizer import flat, groups, keyed, numbered, order, ranks
 from ckptjobs.trainers.megatron.optimizer.groups import Link, SavedGroup
-from ckptjobs.trainers.state import Tensors
 
 Slots = Mapping[str, Tensors]
 

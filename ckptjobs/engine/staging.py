@@ -1,0 +1,207 @@
+"""The work folder beside an output, where units are written, remembered, and finally renamed into place.
+
+.NAME.ckptjobs/
+    claims/      who is at work here
+    KEY/new/     finished files; KEY names the source, the options and the plan
+    KEY/done/    a note for each finished unit, with its checksums
+    KEY/partial/ files being written, under names that no other process uses
+    old/         the output, moved aside for a last check; never deleted under this name
+    replaced/    the same once it has passed, until the new output is in place
+    trash-ID/    the same while it is being deleted
+"""
+
+import json
+import os
+import stat
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
+
+from ckptjobs import storage
+from ckptjobs.core.errors import Refusal, log
+from ckptjobs.engine.plan import File, Unit
+from ckptjobs.engine.replace import Entries
+from ckptjobs.storage.claim import Claim
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.streams import overlapped
+
+_CLAIMS, _OLD, _REPLACED = "claims", "old", "replaced"
+_SOLE = "sole"
+
+Deletable = Callable[[Path], Entries]
+"""Gives all that the old output holds, in the folder where it now lies, or refuses if any of it must stay."""
+
+
+def work_folder(output: Location) -> Location:
+    return output.with_name(f".{output.name}.ckptjobs")
+
+
+def _token() -> str:
+    return uuid.uuid4().hex[:8]
+
+
+class Staging:
+    def __init__(self, output: Location, key: str, role: str, claim: Claim) -> None:
+        self._output, self._work, self._claim, self._role = output, work_folder(output), claim, role
+        self._home = self._work / key
+        self.new = self._home / "new"
+        self._partial = self._home / "partial" / role / _token()
+
+    def tidy(self, keep_units: bool) -> None:
+        """Undo what a kill in the middle of publishing left, and clear away the work of other plans and dead jobs."""
+        _put_back(self._output)
+        left = storage.names(self._work)
+        with suppress(FileNotFoundError):  # another task of the same array was quicker
+            if _OLD in left:
+                self._rescue(self._work / _OLD)
+            if _REPLACED in left:
+                self._to_trash(_REPLACED)
+        for name in storage.names(self._work):
+            if name not in (_CLAIMS, _OLD, _REPLACED) and not (keep_units and name == self._home.name):
+                with suppress(OSError):  # it may be another user's, and is in nobody's way
+                    storage.remove_tree(self._work / name)
+        partials = self._home / "partial"
+        with suppress(OSError):
+            storage.remove_tree(partials if self._role == _SOLE else partials / self._role)
+
+    def has_finished_units(self) -> bool:
+        return bool(storage.names(self._home / "done"))
+
+    def _note(self, unit: Unit) -> Location:
+        return self._home / "done" / xxh3_64_hexdigest(os.fsencode(unit[0].name))
+
+    def checksums(self, unit: Unit) -> list[str] | None:
+        """Those of a unit that is finished, by this process or an earlier one."""
+        try:
+            noted: list[str] = json.loads(storage.read_bytes(self._note(unit)))
+        except (FileNotFoundError, ValueError):
+            return None
+        for file in unit:
+            found = storage.status(self.new / file.name)
+            if found is None or found.st_size != file.size:
+                return None
+        return noted if len(noted) == len(unit) else None
+
+    def partial(self, file: File) -> Location:
+        self._claim.require_held()
+        path = self._partial / file.name
+        storage.make_folder(path.parent)
+        return path
+
+    def finish(self, unit: Unit, checksums: Sequence[str]) -> None:
+        self._claim.require_held()
+        overlapped(self._move_to_new, unit)
+        storage.make_folder(self._note(unit).parent)
+        self._note(unit).write_text(json.dumps(checksums))  # a note that is cut short counts as none
+
+    def _move_to_new(self, file: File) -> None:
+        storage.make_folder((self.new / file.name).parent)
+        storage.rename(self._partial / file.name, self.new / file.name)
+
+    def publish(self, deletable: Deletable) -> None:
+        """Put the new output in the old one's place. If this raises midway, `tidy` puts the old one back."""
+        inner = [name for name, entry in storage.entries_under(self.new).items() if stat.S_ISDIR(entry.st_mode)]
+        overlapped(storage.flush_folder, [self.new / name for name in ("", *inner)])
+        replacing = storage.fresh_status(self._output) is not None
+        if replacing:
+            entries = self._move_aside(deletable)
+            storage.rename(self._work / _OLD, self._work / _REPLACED)
+        self._claim.require_held()
+        storage.rename(self.new, self._output)
+        storage.flush_folder(self._output.parent)
+        if replacing:
+            self._delete(_REPLACED, entries)
+
+    def delete_output(self, deletable: Deletable) -> None:
+        self._delete(_OLD, self._move_aside(deletable))
+
+    def _move_aside(self, deletable: Deletable) -> Entries:
+        """Check the output once its name no longer leads to it, so that no file can slip in after the check."""
+        self._claim.require_held()
+        storage.rename(self._output, self._work / _OLD)
+        return deletable(self._work / _OLD)
+
+    def _to_trash(self, name: str) -> Location:
+        """A folder that may be put back must be whole, so it is renamed before its first file goes."""
+        trash = self._work / f"trash-{_token()}"
+        storage.rename(self._work / name, trash)
+        return trash
+
+    def _delete(self, name: str, entries: Entries) -> None:
+        """Delete these entries and no others: a process whose working folder is in there can still make files."""
+        trash = self._to_trash(name)
+        for inner, entry in reversed(list(entries.items())):
+            if stat.S_ISDIR(entry.st_mode):
+                storage.remove_if_empty(trash / inner)
+            else:
+                storage.remove_file(trash / inner)
+        # NFS keeps a deleted file under such a name for as long as it is open.
+        if any(not Path(file).name.startswith(".nfs") for file in storage.files_under(trash)):
+            self._rescue(trash)
+
+    def _rescue(self, folder: Location) -> None:
+        place = self._output.with_name(f"{self._output.name}.kept-{_token()}")
+        storage.rename(folder, place)
+        log.warning("%s: what may be yours of the old output is now in %s", self._output, place)
+
+
+@contextmanager
+def staged(output: Location, key: str, share: tuple[int, int] | None = None) -> Iterator[Staging]:
+    """Claim the output's work folder, alone or as task `share[0]` of `share[1]` that write one plan together.
+
+    Finished units outlive a signal, a kill and a machine's failure, but not a refusal.
+    """
+    work = work_folder(output)
+    team = f"{key}-{share[1]}-" if share else ""
+    role = f"{team}{share[0]}" if share else _SOLE
+
+    def is_teammate(other: str) -> bool:
+        return bool(team) and other.startswith(team) and other != role
+
+    made = [parent for parent in work.parents if not storage.exists(parent)]
+    try:
+        with Claim(work / _CLAIMS, output, role=role, shares_with=is_teammate) as claim:
+            staging = Staging(output, key, role, claim)
+            staging.tidy(keep_units=True)
+            may_resume = True
+            try:
+                yield staging
+                may_resume = False
+            except Refusal:
+                may_resume = False
+                raise
+            finally:
+                with suppress(OSError, Refusal):
+                    claim.require_held()
+                    staging.tidy(keep_units=bool(share) or (may_resume and staging.has_finished_units()))
+    finally:
+        for folder in (work / _CLAIMS, work, *made):
+            with suppress(OSError):
+                storage.remove_if_empty(folder)
+
+
+def _stranded(output: Location) -> Location | None:
+    """The old output, if it was moved aside and nothing but an empty folder has taken its place."""
+    work = work_folder(output)
+    aside = [name for name in storage.names(work) if name in (_OLD, _REPLACED)]
+    if aside and not storage.names(output):
+        return work / aside[0]
+    return None
+
+
+def _put_back(output: Location) -> bool:
+    stranded = _stranded(output)
+    if stranded:
+        storage.rename(stranded, output)
+    return stranded is not None
+
+
+def heal(output: Location) -> None:
+    """Put back an old output that a killed job had moved aside, and leave all else for the next job."""
+    if _stranded(output):
+        with Claim(work_folder(output) / _CLAIMS, output):
+            if _put_back(output):
+                log.warning("%s: put back the old output, which a stopped job had moved aside", output)

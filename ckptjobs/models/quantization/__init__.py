@@ -1,0 +1,1 @@
+"""Quantised formats: their layouts and their arithmetic."""

@@ -1,0 +1,1 @@
+"""What a training run holds: weights, float32 masters and Adam's state."""

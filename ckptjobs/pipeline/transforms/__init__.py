@@ -1,0 +1,1 @@
+"""The steps that change a model on its way to a target."""

@@ -1,0 +1,5 @@
+"""Where a file or a folder is."""
+
+from pathlib import Path
+
+Location = Path

@@ -1,0 +1,1 @@
+"""Megatron as a target."""

@@ -1,0 +1,1 @@
+"""Lazy tensors, their dtypes, and the arithmetic on their values."""

@@ -1,0 +1,161 @@
+"""Each way of running the arithmetic gives torch's bits: both widths of compiled loop, and numpy."""
+
+from math import prod
+
+import numpy as np
+import pytest
+import torch
+
+from ckptjobs.models import lora
+from ckptjobs.models.quantization import fp8, glm
+from ckptjobs.tensors import dtypes, fused
+from ckptjobs.tensors.lazy import Held, assign
+from ckptjobs.tensors.reader import Reader
+from tests.tensors.test_casts import NAMES, every_kind, in_torch
+
+
+@pytest.fixture(autouse=True, params=["widest", "avx2", "numpy"])
+def way(request, monkeypatch):
+    if request.param == "numpy":
+        monkeypatch.setattr(fused, "compiled", False)
+    elif not fused.compiled:
+        pytest.skip("the loops are not compiled")
+    elif request.param == "avx2":
+        fused._loops.allow_avx512(False)
+        request.addfinalizer(lambda: fused._loops.allow_avx512(True))
+
+
+def held(tensor):
+    dtype = dtypes.BY_NAME[str(tensor.dtype).removeprefix("torch.")]
+    return Held(tensor.view(torch.uint8).numpy().view(dtype.raw), dtype)
+
+
+def assert_holds(tensor, want, start=None):
+    """From `start` on, in a buffer that begins at an odd byte, and in one whose columns lie together."""
+    start = start or (0,) * want.ndim
+    want = held(want[tuple(slice(first, None) for first in start)].contiguous())
+    assert tensor.dtype is want.dtype
+    for order in "CF":
+        out = np.ndarray(want.shape, want.dtype.raw, np.zeros(want.nbytes + 1, np.uint8), 1, order=order)
+        with Reader() as reader, np.errstate(all="ignore"):
+            tensor.fill(start, out, reader)
+        assert np.array_equal(out, want.array)
+
+
+@pytest.mark.parametrize("factor", [1, -0.7, 3e-5, 1e-36])
+@pytest.mark.parametrize("target", NAMES)
+@pytest.mark.parametrize("source", NAMES)
+def test_every_value_in_range_is_scaled_and_rounded_as_in_torch(source, target, factor):
+    source, target = dtypes.BY_NAME[source], dtypes.BY_NAME[target]
+    bits = every_kind(source)
+    products = in_torch(bits, source).float() * torch.tensor(factor)
+    if target is dtypes.FLOAT8:
+        products = torch.where(products.isfinite(), products.clamp(-448, 448), products)
+    kept = products.abs() <= torch.finfo(getattr(torch, target.name)).max
+    bits, want = bits[kept.numpy()][None], held(products[kept].to(getattr(torch, target.name)))
+    out = np.empty(bits.shape, target.raw)
+    fused.scale(bits, source, out, target, np.full(bits.shape, factor, np.float32), 0, 1)
+    assert np.array_equal(out[0], want.array)
+
+
+@pytest.mark.parametrize("odd", [float("nan"), float("inf"), -float("inf"), 65519.0, 65520.0, -3.4e38])
+@pytest.mark.parametrize("target", NAMES[:3])
+@pytest.mark.parametrize("source", NAMES[:3])
+def test_one_value_out_of_range_fares_as_in_torch(source, target, odd):
+    weight, target = torch.ones(5, 300), dtypes.BY_NAME[target]
+    weight[4, 299] = odd
+    weight = weight.to(getattr(torch, source))
+    bits, source, out = held(weight).array, held(weight).dtype, np.zeros((2, 5, 300), target.raw)
+    with np.errstate(all="ignore"):
+        fused.scale(bits, source, out[0], target, np.ones((1, 300), np.float32), 0, 5)
+        fused.add_product(bits, source, out[1], target, np.zeros((5, 1)), np.zeros((1, 300)))
+    for got in in_torch(out, target):
+        torch.testing.assert_close(got, weight.to(got.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("block", [(4, 3), (5, 10**15), (10**15, 7)])
+@pytest.mark.parametrize("scale", [0.01, -146.0, 147.0, 1e36, float("inf"), float("nan")])
+@pytest.mark.parametrize("target", NAMES[:3])
+def test_fp8_times_its_scale_overflows_as_in_torch(target, scale, block):
+    target, bits = dtypes.BY_NAME[target], every_kind(dtypes.FLOAT8).reshape(16, 16)
+    scales = np.ones([-(-16 // side) for side in block], np.float32)
+    scales[1:, -1] = scale
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": list(block)}}
+    of_each = torch.from_numpy(scales)[torch.arange(16) // block[0]][:, torch.arange(16) // block[1]]
+    for weight in bits, np.where(bits & 0x7F == 0x7F, 0, bits):  # with its NaNs, and without
+        stored = {"w": Held(weight, dtypes.FLOAT8), "w" + fp8.SCALE: Held(scales, dtypes.FLOAT32)}
+        with Reader() as reader, np.errstate(all="ignore"):
+            got = fp8.dequantized(stored, config, "model", target)["w"].crop((1, 2), (15, 14)).read(reader)
+        want = (in_torch(weight, dtypes.FLOAT8).float() * of_each).to(getattr(torch, target.name))
+        torch.testing.assert_close(in_torch(got, target), want[1:, 2:], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("source", NAMES[:3])
+@pytest.mark.parametrize(
+    ("shape", "block"), [((1100, 2100), (128, 128)), ((3, 70, 45), (32, 16)), ((9, 600), (1, 128)), ((5, 7), (8, 8))]
+)
+def test_fp8_both_ways_over_ragged_blocks(shape, block, source):
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(getattr(torch, source))
+
+    def of_each(of_blocks):
+        return of_blocks[..., torch.arange(shape[-2]) // block[0], :][..., torch.arange(shape[-1]) // block[1]]
+
+    factors = 448 / torch.max_pool2d(weight.float().abs()[None], block, ceil_mode=True)[0]
+    small = (weight.float() * of_each(factors)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    start = (*[1] * (len(shape) - 2), 3, 5)
+    values, scales = fp8.quantized(held(weight), block, dtypes.FLOAT32, powers_of_two=False)
+    assert_holds(values, small, start)
+    assert_holds(scales, 1 / factors)
+
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": list(block)}}
+    stored = {"w": held(small), "w" + fp8.SCALE: held(1 / factors)}
+    back = fp8.dequantized(stored, config, "model", held(weight).dtype)["w"]
+    assert_holds(back, (small.float() * of_each(1 / factors)).to(weight.dtype), start)
+
+
+@pytest.mark.parametrize(("shape", "rank"), [((700, 1001), 5), ((6, 11), 1), ((38, 263), 130)])
+@pytest.mark.parametrize("target", NAMES[:3])
+@pytest.mark.parametrize("source", [*NAMES[:3], "float64"])
+def test_a_lora_merge_gets_torchs_bits(source, target, shape, rank):
+    dice = torch.Generator().manual_seed(0)
+    weight = torch.randn(shape, generator=dice).to(getattr(torch, source))
+    sides = (rank, shape[1]), (shape[0], rank)
+    a, b = (torch.randint(-9999, 9999, side, generator=dice) / 4096 for side in sides)  # exact sums, in float64 alone
+    merged = lora.merged(held(weight), lora.Factors(held(a), held(b), False), 0.5, False, dtypes.BY_NAME[target], "w")
+    assert_holds(merged, (weight.double() + 0.5 * b.double() @ a.double()).float().to(getattr(torch, target)), (3, 7))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_integer_steps_are_torchs_for_rows_of_any_size(bits):
+    dice = torch.Generator().manual_seed(0)
+    weight = (torch.randn(2200, 1002, generator=dice) * torch.logspace(-8, 4, 2200)[:, None]).half()
+    top = 2 ** (bits - 1) - 1
+    scale = weight.abs().amax(1) / top
+    want = (weight / scale[:, None]).round().clamp(-top - 1, top).masked_fill(scale[:, None] == 0, 0).to(torch.int8)
+    steps, scales = glm.quantized(held(weight), bits, "w")
+    assert_holds(steps, want if bits == 8 else want[:, ::2] << 4 | want[:, 1::2] & 15, (3, 7))
+    assert_holds(scales, scale)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8", "V16"])
+@pytest.mark.parametrize("shape", [(3, 2), (31, 40), (32, 33), (256, 1024), (257, 1025), (1100, 300)])
+def test_a_transposing_copy_fills_every_tile(shape, dtype):
+    source = np.frombuffer(np.random.default_rng(0).bytes(prod(shape) * int(dtype[1:])), dtype).reshape(shape)
+    for order, given in ("C", source.T), ("F", source):
+        assign(out := np.zeros(given.shape, dtype, order), given)
+        assert out.tobytes() == given.tobytes()
+
+
+@pytest.mark.parametrize("name", [name for name, dtype in dtypes.BY_NAME.items() if dtype.floating])
+def test_non_finite_values_are_counted_as_torch_counts_them(name):
+    dtype = dtypes.BY_NAME[name]
+    top = np.arange(1 << min(16, 8 * dtype.size), dtype=dtype.raw) << dtype.raw.type(max(0, 8 * dtype.size - 16))
+    is_finite = torch.frombuffer(bytearray(top), dtype=getattr(torch, name)).double().isfinite().numpy()
+
+    def count(bits):
+        return fused.count_non_finite(memoryview(b"\0" + bits.tobytes())[1:], dtype)
+
+    assert count(top) == np.count_nonzero(~is_finite) > 0
+    assert count(np.tile(top[is_finite], 3)) == 0
+    for last in top[~is_finite][[0, -1]]:
+        assert count(np.append(np.tile(top[is_finite], 3), last)) == 1
