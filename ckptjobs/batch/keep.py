@@ -11,7 +11,7 @@ from ckptjobs.batch import contents, items, link, provenance
 from ckptjobs.batch.ledger import Ledger
 from ckptjobs.batch.rows import Row, Verdict
 from ckptjobs.batch.survey import Survey
-from ckptjobs.core.errors import Refusal, log
+from ckptjobs.core.errors import NO_ROOM, Refusal, log
 from ckptjobs.engine import receipt, staging
 from ckptjobs.engine.replace import Audit, Entries
 from ckptjobs.storage.streams import overlapped
@@ -57,7 +57,7 @@ def _save_if_there_is_room(ledger: Ledger) -> None:
     try:
         ledger.save()
     except OSError as error:
-        if error.errno not in storage.NO_ROOM:
+        if error.errno not in NO_ROOM:
             raise
 
 

@@ -1,5 +1,6 @@
 """The ways in which a job ends other than well, and the words for them."""
 
+import errno
 import logging
 import os
 import re
@@ -7,6 +8,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 log = logging.getLogger("ckptjobs")
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 _NUMBER = re.compile(r"(0*)([0-9]+)")
 

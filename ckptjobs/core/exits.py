@@ -7,9 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ckptjobs import storage
 from ckptjobs.core import signals
-from ckptjobs.core.errors import Difference, Refusal, Stopped, log
+from ckptjobs.core.errors import NO_ROOM, Difference, Refusal, Stopped, log
 
 DONE, FAILED, REFUSED = 0, 1, 2
 
@@ -37,7 +36,7 @@ def outcome(work: Callable[[], int | None]) -> tuple[int, str]:
             return REFUSED, f"{what}.\nCheck the path{' and its permissions' if error.errno in _NOT_ALLOWED else ''}."
         if error.errno is None:  # another program failed, and has said why
             return FAILED, f"{what}.\nMend that, and run the same command again."
-        mend = "Free some space" if error.errno in storage.NO_ROOM else "Check the disk or the network"
+        mend = "Free some space" if error.errno in NO_ROOM else "Check the disk or the network"
         return FAILED, f"{what}.\n{mend}. {_GO_ON}"
     except MemoryError:
         return FAILED, f"out of memory.\nAsk for more, or lower --workers. {_GO_ON}"

@@ -11,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
 from ckptjobs import storage
-from ckptjobs.core.errors import Refusal, log, some
+from ckptjobs.core.errors import NO_ROOM, Refusal, log, some
 from ckptjobs.hf import file_names
 from ckptjobs.hf import folder as hf
 from ckptjobs.hf.file_names import GENERATION_CONFIG, PROCESSOR, VOCABULARY
@@ -53,7 +53,7 @@ def _failure(name: str, error: Exception) -> Refusal | OSError:
             return Refusal(name, f"this is no folder, and the Hub did not give it ({reason})", fix)
         if isinstance(cause, errors.SafetensorsParsingError):
             return Refusal(name, f"its weights are damaged ({reason})", "Name another revision, as in org/name@v1.")
-        if isinstance(cause, OSError) and (cause.errno in storage.NO_ROOM or (cause.errno and cause.filename)):
+        if isinstance(cause, OSError) and (cause.errno in NO_ROOM or (cause.errno and cause.filename)):
             return cause
     return ConnectionError(f"{name}: this is no folder, and the Hub was not reached ({reason})")
 

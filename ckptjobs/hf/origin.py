@@ -85,17 +85,13 @@ class Origin:
     def __init__(self, model: ModelFolder, trust_remote_code: bool = False, vocab_size: int | None = None) -> None:
         self.model, self.name, self.folder = model, model.name, model.folder
         self.trust_remote_code, self.vocab_size = trust_remote_code, vocab_size
-        self.trims_vocabulary = False
-        """The user gave `vocab_size`, so rows past it may go."""
         self.undecided: Refusal | None = None
         """Why transformers could not be asked, where the origin's headers had to do."""
         self.unchecked: set[str] = set()
         """The questions that the job had for transformers, and that stay open for that reason."""
 
     def with_model(self, model: ModelFolder) -> "Origin":
-        origin = Origin(model, self.trust_remote_code, self.vocab_size)
-        origin.trims_vocabulary = self.trims_vocabulary
-        return origin
+        return Origin(model, self.trust_remote_code, self.vocab_size)
 
     @property
     def config(self) -> dict[str, Any]:

@@ -1,14 +1,11 @@
 """Convert a DeepSpeed checkpoint to a Hugging Face folder, from its float32 masters. --dtype casts them."""
 
 from ckptjobs.core.options import Folder, ModelName
-from ckptjobs.core.patterns import Patterns
 from ckptjobs.engine.plan import Plan
-from ckptjobs.jobs.options import Exporting, FromDeepSpeed, FromStateDict
-from ckptjobs.pipeline.export import export, origin_for
-from ckptjobs.targets import huggingface
-from ckptjobs.trainers import runs
+from ckptjobs.pipeline import convert, sources
+from ckptjobs.pipeline.options import Conversion, Exporting, FromDeepSpeed, FromStateDict
+from ckptjobs.targets.huggingface import HUGGING_FACE_FOLDER
 from ckptjobs.trainers.deepspeed.trainer import DEEPSPEED
-from ckptjobs.trainers.trainer import Selection
 
 
 class Options(FromDeepSpeed, FromStateDict, Exporting):
@@ -24,11 +21,5 @@ class Options(FromDeepSpeed, FromStateDict, Exporting):
 
 
 def plan(options: Options) -> Plan:
-    _, checkpoint = runs.open_for_job(options.tagged(options.input_dir), options.iteration, [DEEPSPEED])
-    selection = Selection(options.prefix, Patterns(options.drop), tokenizer=options.tokenizer)
-    lora = options.lora_choice()
-    origin = origin_for(
-        checkpoint, options.origin_hf_dir, options.trust_remote_code, options.vocab_size, selection, lora
-    )
-    model = export(checkpoint, origin, selection, options.changes(lora))
-    return huggingface.plan(model, options.max_shard_size, options.allow_missing_weights)
+    conversion = Conversion.of_job(options)
+    return convert.plan(sources.open_input(conversion, [DEEPSPEED]), conversion, HUGGING_FACE_FOLDER)

@@ -1,12 +1,11 @@
 """Rewrite a Megatron checkpoint, with its optimizer, at other parallel degrees, or in its other format."""
 
-from dataclasses import replace
-
 from ckptjobs.core.errors import Refusal, in_units, log
 from ckptjobs.core.options import Folder
 from ckptjobs.engine.plan import Plan
-from ckptjobs.jobs.options import Everyday, ToMegatron, WithoutOrigin
-from ckptjobs.targets.megatron import target
+from ckptjobs.pipeline import convert
+from ckptjobs.pipeline.options import Conversion, Everyday, ToMegatron, WithoutOrigin
+from ckptjobs.targets.megatron.target import MEGATRON_CHECKPOINT
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.megatron.checkpoint import Format
 from ckptjobs.trainers.megatron.interleaving import GluRows
@@ -34,16 +33,11 @@ def plan(options: Options) -> Plan:
     options.mention_unused_origin()
     save = runs.choose_for(MEGATRON, options.input_dir, options.iteration)
     checkpoint = MEGATRON.read(save)
-    layout = options.megatron_layout(options.output_dir, options.format)
-    layout = replace(
-        layout, glu_rows=options.glu_rows, allow_hyperparameter_changes=options.allow_hyperparameter_changes
-    )
     optimizer_bytes = 0 if options.drop_optimizer else checkpoint.files.optimizer_bytes()
-    if not optimizer_bytes:
-        return target.reshard(checkpoint, layout)
-    if options.format == "legacy":
+    if optimizer_bytes and options.format == "legacy":
         cause = f"it holds {in_units(optimizer_bytes)} of optimizer state, which we write only as torch_dist"
         raise Refusal(save.folder, cause, "Leave out --format legacy to keep it, or pass --drop-optimizer.")
-    if checkpoint.format == "legacy" and not options.format:
+    if optimizer_bytes and checkpoint.format == "legacy" and not options.format:
         log.info("the output is torch_dist, as the optimizer is kept")
-    return target.reshard_with_optimizer(checkpoint, layout)
+    conversion = Conversion.of_job(options, origin_hf_dir=None, optimizer=bool(optimizer_bytes))
+    return convert.plan((MEGATRON, checkpoint), conversion, MEGATRON_CHECKPOINT)

@@ -6,14 +6,11 @@ from pydantic import model_validator
 from typing_extensions import Self
 
 from ckptjobs.core.options import Flags, Folder, IterationOption, ModelName, Renamed
-from ckptjobs.core.patterns import Patterns
 from ckptjobs.engine.plan import Plan
-from ckptjobs.jobs.options import Exporting, FromMegatron
-from ckptjobs.pipeline.export import export, origin_for
-from ckptjobs.targets import huggingface
-from ckptjobs.trainers import runs
+from ckptjobs.pipeline import convert, sources
+from ckptjobs.pipeline.options import Conversion, Exporting, FromMegatron
+from ckptjobs.targets.huggingface import HUGGING_FACE_FOLDER
 from ckptjobs.trainers.megatron.trainer import MEGATRON
-from ckptjobs.trainers.trainer import Selection
 
 
 class Options(FromMegatron, Exporting):
@@ -32,23 +29,13 @@ class Options(FromMegatron, Exporting):
     check_same: bool = False
     """Compare with the origin's weights first. If any differ, list them, write nothing and exit with 1."""
 
-    def selection(self) -> Selection:
-        flags = self.parsed_megatron_flags(self.spellings())
-        return Selection(drop=Patterns(self.drop), megatron_flags=flags, tokenizer=self.tokenizer)
-
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        self.selection()
         if self.output_dir is None and not self.check_same:
             raise ValueError("--output-dir is required, unless --check-same is all that you want")
         return self
 
 
 def plan(options: Options) -> Plan:
-    _, checkpoint = runs.open_for_job(options.load, options.iteration, [MEGATRON])
-    selection = options.with_megatron_choices(options.selection())
-    origin = origin_for(checkpoint, options.hf_checkpoint, options.trust_remote_code, options.vocab_size, selection)
-    model = export(checkpoint, origin, selection, options.changes())
-    if options.check_same:
-        huggingface.require_same(model)
-    return huggingface.plan(model, options.max_shard_size, options.allow_missing_weights)
+    conversion = Conversion.of_job(options)
+    return convert.plan(sources.open_input(conversion, [MEGATRON]), conversion, HUGGING_FACE_FOLDER)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from ckptjobs.core.options import Flags, Folder, IterationOption, Renamed
 from ckptjobs.engine.plan import Plan
-from ckptjobs.jobs.options import WithoutOrigin
+from ckptjobs.pipeline.options import WithoutOrigin
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.megatron_llm import permute
 from ckptjobs.trainers.megatron_llm.trainer import MEGATRON_LLM

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 from ckptjobs.core import limits
 from ckptjobs.core.options import Folder, Renamed
 from ckptjobs.engine.plan import Plan
-from ckptjobs.jobs.options import Everyday, WithoutOrigin
+from ckptjobs.pipeline.options import Everyday, WithoutOrigin
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.sat import reshard
 from ckptjobs.trainers.sat.trainer import SAT

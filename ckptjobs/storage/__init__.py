@@ -22,8 +22,6 @@ T = TypeVar("T")
 PAUSES = (0.1, 1.0, 4.0)
 """The seconds before each further try."""
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _MAY_PASS = {  # what NFS and Lustre clients report while a server fails over
     errno.EIO,

@@ -11,7 +11,9 @@ from ckptjobs.formats import dcp_writer
 from ckptjobs.hf.weights import loading
 from ckptjobs.models.training import adam
 from ckptjobs.models.training.adam import MOMENTS, Group, Optimizer
-from ckptjobs.pipeline.export import Export
+from ckptjobs.pipeline.model import TrainedModel
+from ckptjobs.pipeline.options import Conversion
+from ckptjobs.pipeline.target import Target
 from ckptjobs.tensors.dtypes import FLOAT32
 from ckptjobs.tensors.lazy import Held, Lazy
 
@@ -36,7 +38,7 @@ def _units(state: Mapping[Keys, Any]) -> list[Unit]:
     return alone(dcp_writer.files(tensors, objects, paths=paths))
 
 
-def plan(model: Export, prefix: str) -> Plan:
+def _weights_alone(model: TrainedModel, prefix: str) -> Plan:
     """With the prefix `model.`, `dcp.load({"model": state_dict}, ...)` loads it."""
     tensors = loading.in_memory(model.state.weights, model.origin, model.dropped)
     outer = tuple(filter(None, prefix.split(".")))
@@ -44,7 +46,7 @@ def plan(model: Export, prefix: str) -> Plan:
     return Plan(model.source, units, [dcp_writer.FILES], [model.origin.folder], model.details)
 
 
-def plan_with_optimizer(model: Export, folder: str, allow_changes: bool) -> Plan:
+def _with_optimizer(model: TrainedModel, folder: str, allow_changes: bool) -> Plan:
     """`model` and `optimizer` as `get_state_dict` gives them. Under FSDP the weights are the masters."""
     state = model.state.rearranged(lambda tensors: loading.in_memory(tensors, model.origin, model.dropped))
     optimizer = state.optimizer
@@ -71,7 +73,7 @@ def plan_with_optimizer(model: Export, folder: str, allow_changes: bool) -> Plan
     frozen = [name for name in groups if name in built and name not in trained]
     has_l2 = any(group.weight_decay and not group.decoupled for group in members)  # AdamW would decouple it on loading
     resuming = _RESUMING.format(adam="Adam" if has_l2 else "AdamW", groups=_described(members, frozen), folder=folder)
-    details = model.details | adam.account(optimizer, left_behind, resuming)
+    details = {**model.details, **adam.account(optimizer, left_behind, resuming)}
     advice = f"{adam.report(optimizer, left_behind)}\n{resuming}"
     return Plan(model.source, _units(saved), [dcp_writer.FILES], [model.origin.folder], details, advice)
 
@@ -101,3 +103,18 @@ def _described(members: Mapping[Group, Sequence[str]], frozen: Sequence[str]) ->
         f"{len(names)} with weight decay {group.weight_decay:g} ({some(names, 1)})" for group, names in members.items()
     ]
     return f"its parameters in these groups, in this order: {'; '.join(each)}{without}"
+
+
+class Dcp(Target):
+    name = "dcp"
+    description = "a DCP checkpoint"
+    options = frozenset({"target_prefix"})
+    takes_optimizer = True
+
+    def plan(self, model: TrainedModel, conversion: Conversion) -> Plan:
+        if conversion.optimizer:
+            return _with_optimizer(model, str(conversion.output_dir), conversion.allow_hyperparameter_changes)
+        return _weights_alone(model, conversion.target_prefix)
+
+
+DCP = Dcp()

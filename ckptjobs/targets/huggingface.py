@@ -11,7 +11,9 @@ from ckptjobs.hf.config import set_token_ids, text_section
 from ckptjobs.hf.run_files import Content, SideFiles
 from ckptjobs.hf.weights import loading
 from ckptjobs.models.quantization import fp8
-from ckptjobs.pipeline.export import Export
+from ckptjobs.pipeline.model import TrainedModel
+from ckptjobs.pipeline.options import Conversion
+from ckptjobs.pipeline.target import Target
 from ckptjobs.tensors.dtypes import FLOAT32
 from ckptjobs.tensors.reader import Reader
 from ckptjobs.tensors.stored import whole_file
@@ -28,7 +30,9 @@ def _file(name: str, content: Content) -> File:
     )
 
 
-def _plan(model: Export, files: list[File], beside: dict[str, Content], details: dict[str, object]) -> Plan:
+def _with_side_files(
+    model: TrainedModel, files: list[File], beside: dict[str, Content], details: dict[str, object]
+) -> Plan:
     beside = {**beside, **model.carried}
     files += (_file(name, beside[name]) for name in sorted(beside, key=natural))
     if model.carried:
@@ -36,7 +40,7 @@ def _plan(model: Export, files: list[File], beside: dict[str, Content], details:
     return Plan(model.source, alone(files), folder.FILES, [model.origin.folder], details)
 
 
-def plan(model: Export, max_shard_size: int, allow_missing_weights: bool = False) -> Plan:
+def _plan(model: TrainedModel, max_shard_size: int, allow_missing_weights: bool) -> Plan:
     origin, weights = model.origin, model.state.weights
     details = dict(model.details)
     if model.is_adapter:
@@ -44,7 +48,7 @@ def plan(model: Export, max_shard_size: int, allow_missing_weights: bool = False
             safetensors_file.file(file_names.ADAPTER_WEIGHTS, weights),
             json_file(file_names.ADAPTER_CONFIG, model.config),
         ]
-        return _plan(model, files, dict(model.run.files), details)
+        return _with_side_files(model, files, dict(model.run.files), details)
     if not allow_missing_weights:
         loading.require_whole(weights, origin, model.dropped, model.source.path)
     if os.path.abspath(origin.folder) == model.source.path:
@@ -65,10 +69,10 @@ def plan(model: Export, max_shard_size: int, allow_missing_weights: bool = False
     set_token_ids(config, side.token_ids)
     version_4_keys.add_rotary_keys(config)
     config_file = origin.model.config_file() if config == origin.config else json_file(file_names.CONFIG, config)
-    return _plan(model, [*folder.weight_shards(weights, max_shard_size), config_file], side.files, details)
+    return _with_side_files(model, [*folder.weight_shards(weights, max_shard_size), config_file], side.files, details)
 
 
-def require_same(model: Export) -> None:
+def _require_same(model: TrainedModel) -> None:
     """Raise `Difference` unless each tensor has the values of the origin's."""
     origin, weights = model.origin, model.state.weights
     stored = origin.model.require_tensors("--check-same needs them")
@@ -86,3 +90,18 @@ def require_same(model: Export) -> None:
         heading = f"{len(lines)} of {len(weights)} tensors differ from {origin.name}, so nothing was written:"
         raise Difference("\n  ".join([heading, *lines]))
     log.info("all %d tensors equal those of %s", len(weights), origin.name)
+
+
+class HuggingFaceFolder(Target):
+    name = "hf"
+    description = "a Hugging Face folder"
+    options = frozenset({"max_shard_size", "quantize_like_origin", "carry", "allow_missing_weights"})
+    is_served = True
+
+    def plan(self, model: TrainedModel, conversion: Conversion) -> Plan:
+        if conversion.check_same:
+            _require_same(model)
+        return _plan(model, conversion.max_shard_size, conversion.allow_missing_weights)
+
+
+HUGGING_FACE_FOLDER = HuggingFaceFolder()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ckptjobs.core.options import refuse_url
-from ckptjobs.pipeline.export import as_found, origin_for
+from ckptjobs.pipeline.sources import as_found, named_origin
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.reader import Reader
 from ckptjobs.trainers import runs
@@ -99,4 +99,4 @@ def open_checkpoint(
     _, checkpoint = runs.open_any(Path(path).expanduser(), iteration)
     if origin_hf_dir is None:
         return _Tensors(checkpoint.state.weights)
-    return _Tensors(as_found(checkpoint, origin_for(checkpoint, os.fspath(origin_hf_dir))))
+    return _Tensors(as_found(checkpoint, named_origin(checkpoint, os.fspath(origin_hf_dir))))

@@ -15,10 +15,10 @@ from ckptjobs.engine import copier, receipt
 from ckptjobs.engine.progress import progress
 from ckptjobs.hf import file_names
 from ckptjobs.hf import folder as hf
-from ckptjobs.hf.origin import Origin, is_derived, open_model
+from ckptjobs.hf.origin import Origin, is_derived
 from ckptjobs.models.quantization import fp8
 from ckptjobs.models.training.adam import SLOTS, Optimizer
-from ckptjobs.pipeline.export import as_found
+from ckptjobs.pipeline.sources import as_found, named_origin
 from ckptjobs.tensors import dtypes
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.reader import Reader
@@ -93,7 +93,7 @@ def _origin(chosen: Options, sides: Sequence[Checkpoint], trainers: Sequence[Tra
     """None where the two are compared under their own names."""
     one, other = sides
     if chosen.origin_hf_dir:
-        return Origin(open_model(chosen.origin_hf_dir), chosen.trust_remote_code)
+        return named_origin(one, chosen.origin_hf_dir, chosen.trust_remote_code)
     has_own_names = trainers[0] is trainers[1] and trainers[0] is not HUGGING_FACE
     model = None if has_own_names else _own_model(one) or _own_model(other)
     if model is None and one.state.weights.keys().isdisjoint(other.state.weights):

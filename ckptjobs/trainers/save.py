@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from xxhash import xxh3_64_hexdigest
 
@@ -14,9 +14,6 @@ from ckptjobs.engine.receipt import Iteration, Source
 from ckptjobs.formats import dcp
 from ckptjobs.storage.location import Location
 from ckptjobs.storage.streams import overlapped
-
-if TYPE_CHECKING:
-    from ckptjobs.trainers.trainer import Trainer
 
 TRACKER = "latest_checkpointed_iteration.txt"
 """The file in which Megatron, and the trainers that follow it, name a run's newest finished save."""
@@ -37,11 +34,22 @@ def tracker_text(tracker: Location) -> str:
     return storage.read_bytes(tracker, 300).decode("utf-8-sig", "replace").strip()
 
 
+class SaveRules(Protocol):
+    """The part of a `Trainer` that a save asks about its files."""
+
+    save_names: tuple[str, ...]
+    model_folders: tuple[str, ...]
+
+    def weight_files(self, save: "Save") -> list[str]: ...
+
+    def is_writing(self, save: "Save") -> bool: ...
+
+
 @dataclass(frozen=True)
 class Save:
     """One saved checkpoint, finished or not. `runs` makes these."""
 
-    trainers: "Sequence[Trainer]" = field(repr=False, compare=False)
+    trainers: Sequence[SaveRules] = field(repr=False, compare=False)
     home: Location
     """The iteration's folder or file, or whichever the user named."""
     iteration: Iteration | None = None

@@ -86,5 +86,5 @@ def test_only_the_storage_module_asks_whether_a_path_is_there():
     package = Path(storage.__file__).parents[1]
     texts = {str(path.relative_to(package)): path.read_text() for path in package.rglob("*.py")}
     found = {name: calls_that_swallow_errors(source) for name, source in texts.items()}
-    assert found.pop("storage.py")
+    assert found.pop("storage/__init__.py")
     assert {name: calls for name, calls in found.items() if calls} == {}

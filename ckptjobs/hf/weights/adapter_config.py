@@ -54,6 +54,11 @@ class LoraChoice:
     alpha: float | None = None
     config: Location | None = None
 
+    def require_mode(self, factors: Sequence[str], where: Location) -> None:
+        if factors and not self.mode:
+            cause = f"it holds unmerged LoRA weights, and the base alone is not the trained model: {some(factors, 2)}"
+            raise Refusal(where, cause, "Pass --lora merge or --lora adapter to `ckptjobs convert`.")
+
 
 @dataclass(frozen=True)
 class Settings:

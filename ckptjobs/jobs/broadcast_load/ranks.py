@@ -21,7 +21,7 @@ from ckptjobs.engine.execute import Context, execute
 from ckptjobs.engine.plan import Plan
 from ckptjobs.engine.receipt import Receipt
 from ckptjobs.hf.origin import open_model
-from ckptjobs.jobs.broadcast_load import Options
+from ckptjobs.jobs.broadcast_load.options import Options
 from ckptjobs.jobs.broadcast_load.plan import Orders, Prepared, prepare
 from ckptjobs.jobs.broadcast_load.proof import load_and_prove
 from ckptjobs.live.ranks import Ranks, talking

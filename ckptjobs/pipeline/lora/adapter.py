@@ -33,18 +33,12 @@ class Update(NamedTuple):
         return self.factors.a.shape[0] // (self.experts or 1)
 
 
-def require_choice(factors: Sequence[str], choice: LoraChoice, where: Location) -> None:
-    if factors and not choice.mode:
-        cause = f"it holds unmerged LoRA weights, and the base alone is not the trained model: {some(factors, 2)}"
-        raise Refusal(where, cause, "Pass --lora merge or --lora adapter to `ckptjobs convert`.")
-
-
 def find(found: Found, origin: Origin, choice: LoraChoice, surroundings: Sequence[Location]) -> "Adapter | None":
     """The adapter in a checkpoint, which is refused unless the user has said what to make of it."""
     where, tensors = surroundings[0], found.state.weights
     native = {*origin.headers, *(() if found.on_disk else origin.require_architecture().in_memory)}
     factors = lora.found_in(name for name in tensors if name not in native)
-    require_choice(factors, choice, where)
+    choice.require_mode(factors, where)
     if not factors and (choice != LoraChoice() or found.base):
         raise Refusal(where, "it holds no LoRA weights", "Leave out the --lora options, and any other adapter.")
     if not factors:

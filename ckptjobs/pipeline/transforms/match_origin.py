@@ -1,16 +1,20 @@
-"""Fitting a checkpoint's tensors to an origin: each must have a place there, and each place must get a tensor."""
+"""Matching a checkpoint's tensors with an origin's: each must have a place there, and each place must get a tensor."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, filterfalse
+from pathlib import Path
 
 from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.core.patterns import Patterns, as_flags
 from ckptjobs.hf.config import is_mtp
 from ckptjobs.hf.file_names import CONFIG
 from ckptjobs.hf.origin import RIGHT_ORIGIN, Expected, Origin, is_derived
+from ckptjobs.hf.weights import precision
 from ckptjobs.hf.weights.vocabulary import stated_size
 from ckptjobs.models.training.state import Tensors, without
+from ckptjobs.pipeline.model import TrainedModel
+from ckptjobs.pipeline.options import Conversion
 from ckptjobs.storage.location import Location
 from ckptjobs.tensors.boxes import Shape
 from ckptjobs.tensors.values import same_bits
@@ -125,3 +129,23 @@ def fit(
         to_fill={name: expected.shapes[name] for name in lacking if not drop.match(name)},
         dropped=[name for name in lacking if drop.match(name)],
     )
+
+
+def match_and_fill(model: TrainedModel, conversion: Conversion) -> TrainedModel:
+    if model.is_adapter:
+        return model
+    origin, where = model.origin, model.where
+    found = fit(model.state.weights, origin, where, drop=model.selection.drop, fill=model.fill, unbuilt=model.unbuilt)
+    state = model.state.rearranged(found.apply)
+    is_quantized = not origin.packed.isdisjoint(state.weights)
+    if not is_quantized:
+        precision.require_scales(state.weights, model.dropped, origin, where)
+    if found.to_fill:
+        precision.require_own_scales(found.to_fill, state.weights, origin, where)
+        stays_quantized = is_quantized or conversion.quantize_like_origin
+        dtype = None if stays_quantized else precision.plain_dtype(state.weights, conversion.dtype)
+        filled = precision.from_origin(found.to_fill, origin, dtype)
+        require_places({name: filled[name] for name in found.to_fill}, found.to_fill, origin, Path(origin.name))
+        state = replace(state, weights={**state.weights, **filled})
+    dropped, filled_names = [*model.dropped, *found.dropped], [*model.filled, *found.to_fill]
+    return replace(model, state=state, dropped=dropped, filled=filled_names, is_quantized=is_quantized)

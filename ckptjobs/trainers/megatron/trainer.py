@@ -112,7 +112,7 @@ def _holds(save: Save, name: str, signs: Iterable[bytes]) -> bool:
 
 class Megatron(Trainer):
     name = "Megatron"
-    options = frozenset({"megatron_flags", "model_type", "glu_rows"})
+    options = frozenset({"megatron_flags", "model_type", "glu_rows", "family", "transformer_impl"})
     save_names = ("iter_([0-9]{1,18})",)
     trackers = (TRACKER,)
     needs_tracker = True

@@ -1,4 +1,4 @@
-"""Fails each file-system call of a command in turn: `python -m tests.engine.faults.every_call SCENE`, with SCENE in JSON.
+"""Fails each file-system call of a command in turn: `python -m tests.engine.faults.every_call SCENE_JSON`.
 
 All commands run in this one process, which never imports torch, so that a fault costs little.
 test_every_call.py sets the scenes.

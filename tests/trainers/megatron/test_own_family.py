@@ -14,7 +14,7 @@ from tests.trainers.megatron.origins import logits
 from tests.trainers.megatron.test_writing import rank_files
 from tests.trainers.megatron.writer import save_megatron
 
-GUIDE = Path(__file__).parents[2] / "docs" / "adding-a-family.md"
+GUIDE = Path(__file__).parents[3] / "docs" / "adding-a-family.md"
 PHI3 = textwrap.dedent(re.search(r"```yaml\n( +version: 2.*?) +```", GUIDE.read_text(), re.DOTALL)[1])
 _SETTINGS = {"dtype": torch.float32, "rms_norm_eps": 1e-3, "sliding_window": None}
 _ARGS = {"ffn_hidden_size": 44, "normalization": "RMSNorm", "norm_epsilon": 1e-3, "add_bias_linear": False}

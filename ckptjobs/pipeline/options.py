@@ -1,28 +1,25 @@
-"""The options that several jobs share, and the plain values that they stand for."""
+"""Each option of a conversion, defined once. A job takes some of these groups, and `Conversion` has them all."""
 
 import shlex
-from collections.abc import Collection
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from typing_extensions import Self
 
 from ckptjobs.core.errors import Refusal, log
-from ckptjobs.core.options import Folder, Force, IterationOption, JobOptions, ModelName, Size, Texts
+from ckptjobs.core.options import Folder, Force, IterationOption, JobOptions, ModelName, Size, Texts, flag
 from ckptjobs.core.patterns import Patterns
 from ckptjobs.hf.weights.adapter_config import LoraChoice
 from ckptjobs.models import families
 from ckptjobs.models.family import Family
-from ckptjobs.pipeline.export import Changes
-from ckptjobs.pipeline.extra_weights import Choice
-from ckptjobs.targets.megatron.target import Layers, Layout
-from ckptjobs.trainers.deepspeed import tags
 from ckptjobs.trainers.megatron import flags
 from ckptjobs.trainers.megatron.checkpoint import Format
 from ckptjobs.trainers.megatron.interleaving import GluRows
 from ckptjobs.trainers.trainer import Selection
 
+_LIKE_MEGATRONS = {"tokenizer", "model_type", "format", "to"}
+"""Megatron has many flags that are nearly these of ours."""
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -50,29 +47,30 @@ class WithoutOrigin(JobOptions):
             log.info("this job needs no origin, so %s is not read", self.origin_hf_dir)
 
 
-class Fitting(Everyday):
+class WithOrigin(Everyday):
     """Of a job that reads a model under Hugging Face's names."""
 
+    allow_origin_mismatch: bool = False
+    """Go on with the origin's config, although the run was trained with another. The receipt lists the differences."""
+    allow_unchecked: bool = False
+    """Go on where transformers cannot build the model, and so cannot make a check that the job needs."""
     leave_behind: Texts = ()
     """Ignore the weight files beside the model that match this shell pattern, such as a value head. Repeatable."""
+    trust_remote_code: bool = False
+    """Let the origin's own Python code run, where only that can say which tensors the model has."""
 
-    def beside(self) -> Choice:
-        return Choice(Patterns(self.leave_behind))
 
-
-class FromHuggingFace(Fitting):
+class FromHuggingFace(WithOrigin):
     reads_a_model = True
 
     input_dir: Folder
     """The Hugging Face folder."""
     origin_hf_dir: ModelName | None = None
     """The model whose config describes the input. The default is the input's own."""
-    allow_origin_mismatch: bool = False
-    """Go on with the origin's config, although the input's says otherwise."""
 
 
-class Exporting(Fitting):
-    """Of a job that fits a model to an origin."""
+class Exporting(WithOrigin):
+    """Of a job that can write a Hugging Face folder."""
 
     dtype: DTypeName | None = None
     """Cast to bfloat16, float16 or float32, or with `origin` to each tensor's dtype there. By default, no cast."""
@@ -80,12 +78,8 @@ class Exporting(Fitting):
     """Take from the origin the tensors that the checkpoint lacks and that match this shell pattern. Repeatable."""
     drop: Texts = ()
     """Leave out the tensors, of the checkpoint or the origin, that match this shell pattern. Repeatable."""
-    allow_origin_mismatch: bool = False
-    """Go on with the origin's config, although the run was trained with another. The receipt lists the differences."""
     allow_missing_weights: bool = False
     """Let --drop leave out weights that the config calls for. transformers then initialises them at random."""
-    allow_unchecked: bool = False
-    """Go on where transformers cannot build the model, and so cannot make a check that the job needs."""
     tokenizer: Folder | None = None
     """The folder of the tokenizer to write. The default is the one that the run saved, or else the origin's."""
     vocab_size: PositiveInt | None = None
@@ -97,22 +91,6 @@ class Exporting(Fitting):
     """The most bytes of tensors in one safetensors file, such as 2GB or 500MiB."""
     quantize_like_origin: bool = False
     """Write block FP8 with its scales wherever the origin has it."""
-    trust_remote_code: bool = False
-    """Let the origin's own Python code run, where only that can say which tensors the model has."""
-
-    def changes(self, lora: LoraChoice | None = None) -> Changes:
-        return Changes(
-            lora=lora or LoraChoice(),
-            fill=Patterns(self.fill_from_origin),
-            dtype=self.dtype,
-            quantize=self.quantize_like_origin,
-            allow_mismatch=self.allow_origin_mismatch,
-            allow_unchecked=self.allow_unchecked,
-            beside=self.beside(),
-        )
-
-    def beside(self) -> Choice:
-        return Choice(Patterns(self.leave_behind), Patterns(self.carry))
 
 
 class FromStateDict(JobOptions):
@@ -134,12 +112,6 @@ class FromStateDict(JobOptions):
 class FromDeepSpeed(Everyday):
     tag: Annotated[str, Field(min_length=1)] | None = None
     """Which of DeepSpeed's tags to take, by its name. The default is the one that `latest` names."""
-
-    def tagged(self, folder: Path) -> Path:
-        """The tag's folder, if a tag is asked for."""
-        if self.tag is not None and self.iteration is not None:
-            raise Refusal("--tag", "--iteration chooses a save too", "Give one of them.")
-        return folder if self.tag is None else tags.named(folder, self.tag)
 
 
 class WithFamily(JobOptions):
@@ -163,15 +135,10 @@ class FromMegatron(WithFamily):
     def from_other_flags(cls, words: list[str]) -> dict[str, object]:
         return {"megatron_flags": shlex.join(words)}
 
-    def parsed_megatron_flags(self, ours: Collection[str]) -> dict[str, Any]:
-        """A flag that is nearly one of `ours` is refused as a misspelling."""
-        return flags.parse(self.megatron_flags, set(ours) - {"tokenizer", "model_type"})  # Megatron has many like these
-
-    def with_megatron_choices(self, selection: Selection) -> Selection:
-        """This reads the family's file."""
-        family = self.own_family()
-        model_type = None if self.model_type == "GPT" else self.model_type  # as Megatron's own converter is told
-        return replace(selection, family=family, glu_rows=self.glu_rows, model_type=model_type)
+    @model_validator(mode="after")
+    def _has_no_misspelt_flag(self) -> Self:
+        flags.parse(self.megatron_flags, self.spellings().keys() - _LIKE_MEGATRONS)
+        return self
 
     def published(self) -> dict[str, Any]:
         """The flags that we ignore may hold secrets, as --wandb-key does."""
@@ -188,11 +155,67 @@ class MegatronDegrees(WithFamily):
 
 
 class ToMegatron(MegatronDegrees):
-    transformer_impl: Layers | None = None
+    transformer_impl: Literal["transformer_engine", "local"] | None = None
     """Whose layers will load a legacy checkpoint: transformer_engine or local. The default is the source's, or else
     transformer_engine. Either kind loads torch_dist."""
 
-    def megatron_layout(self, folder: Path, format: Format | None) -> Layout:
-        return Layout(
-            folder, format, self.target_tp, self.target_pp, self.target_ep, self.transformer_impl, self.own_family()
+
+class PrintingFlags(JobOptions):
+    allow_incomplete_flags: bool = False
+    """Go on although Megatron's flags alone do not build this model. The receipt lists what they lack."""
+
+
+class ToAnyTarget(FromDeepSpeed, FromMegatron, FromStateDict, ToMegatron, PrintingFlags, Exporting):
+    format: Format | None = None
+    """torch_dist, which Megatron loads at any degrees, or legacy, which it calls torch. The default is torch_dist,
+    unless the source is legacy."""
+    target_prefix: str = ""
+    """What to put before each name of a DCP output: `model.` for `dcp.load({"model": state_dict}, ...)`."""
+
+
+class WithOptimizer(JobOptions):
+    consumed_samples: NonNegativeInt | None = None
+    """How many samples the run has trained on, for Megatron's schedule and data loader. The default is the source's
+    count, which FSDP does not save."""
+    allow_hyperparameter_changes: bool = False
+    """Go on although the target cannot hold a rate, a decay or what is frozen. The receipt lists the changes."""
+
+
+class Conversion(ToAnyTarget, WithOptimizer):
+    """What the pipeline is asked to do. An option that the job does not have keeps its default."""
+
+    input_dir: Folder
+    output_dir: Folder
+    origin_hf_dir: ModelName | None = None
+    optimizer: bool = False
+    check_same: bool = False
+
+    @classmethod
+    def of_job(cls, options: JobOptions, **others: Any) -> Self:
+        return cls.model_construct(**{options.name_of(name): value for name, value in options} | others)
+
+    def fill_patterns(self) -> Patterns:
+        return Patterns(self.fill_from_origin)
+
+    def selection(self, is_served: bool) -> Selection:
+        """Quantised weights stay so only where the target `is_served`. This reads the family's file."""
+        is_cast = self.dtype not in (None, "origin") and not self.quantize_like_origin
+        return Selection(
+            prefix=self.prefix,
+            drop=Patterns(self.drop),
+            megatron_flags=flags.parse(self.megatron_flags, ()),
+            dequantize=is_cast or not is_served,
+            dtype=self.dtype,
+            family=self.own_family(),
+            glu_rows=self.glu_rows,
+            model_type=None if self.model_type == "GPT" else self.model_type,  # as Megatron's own converter is told
+            tokenizer=self.tokenizer,
+            optimizer=self.optimizer,
         )
+
+    def refuse_any_of(self, names: Iterable[str], why: str, fix: str) -> None:
+        for name in self.given(names):
+            if name == "megatron_flags":
+                flags.require_checked(self.megatron_flags, ToAnyTarget.spellings())
+            spelt = self.megatron_flags[0].split()[0] if name == "megatron_flags" else flag(name)
+            raise Refusal(spelt, f"this option does not apply here, as {why}", fix)
