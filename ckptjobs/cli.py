@@ -4,6 +4,7 @@ import argparse
 import difflib
 import gc
 import os
+import re
 import signal
 import sys
 import threading
@@ -36,6 +37,7 @@ _TOOLS = {
     "verify": "check an output, or all of a manifest's, against the receipt",
     "families": "list the Megatron model families, or print one as YAML",
 }
+_GENERAL = ("convert", "average", "migrate")
 COMMANDS = {
     **{name: jobs.module_name(name) for name in jobs.JOBS},
     **{name: f"ckptjobs.batch.commands.{name}" for name in _MANIFEST},
@@ -50,9 +52,9 @@ def _overview() -> str:
         "       ckptjobs COMMAND [options]    (COMMAND --help lists them; --version)",
     ]
     groups = {
-        "start here": {"convert": jobs.JOBS["convert"], **_TOOLS},
+        "start here": {name: jobs.JOBS[name] for name in _GENERAL} | _TOOLS,
         "manifests, for converting each new save on Slurm or here": _MANIFEST,
-        "jobs of one kind": {name: summary for name, summary in jobs.JOBS.items() if name != "convert"},
+        "jobs of one kind": {name: summary for name, summary in jobs.JOBS.items() if name not in _GENERAL},
     }
     for title, group in groups.items():
         lines += ["", f"{title}:", *(f"  {name:18}{summary}" for name, summary in group.items())]
@@ -62,6 +64,13 @@ def _overview() -> str:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise Refusal(self.prog.split()[-1], message, f"See `{self.prog} --help`.")
+
+
+class _Once(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: Any, *_: Any) -> None:
+        before = vars(given).setdefault(self.dest, value)
+        if before != value:
+            raise Refusal(self.option_strings[0], f"it is given twice, as {before} and as {value}", "Give it once.")
 
 
 def _placeholder(kind: "type[Options]", field: str) -> str:
@@ -77,7 +86,8 @@ def _usage(command: str, kind: "type[Options]") -> str:
     for field in filter(kind.flags_of, kind.sections()["required"]):
         words.append(f"{kind.flags_of(field)[0]} {_placeholder(kind, field)}")
     usage = " ".join([*words, "[options]"])
-    return f"{usage}\n       ckptjobs {command} IN OUT [options]" if kind.short_form else usage
+    short = "IN OUT" if "output_dir" in kind.short_form else "IN [IN ...] --output-dir DIR"
+    return f"{usage}\n       ckptjobs {command} {short} [options]" if kind.short_form else usage
 
 
 def _parser(command: str, about: str | None, kind: "type[Options]") -> _Parser:
@@ -91,6 +101,7 @@ def _parser(command: str, about: str | None, kind: "type[Options]") -> _Parser:
         argument_default=argparse.SUPPRESS,
         add_help=False,
     )
+    parser._negative_number_matcher = re.compile(r"-\.?[0-9]")  # so that `--weights -1,2` has a value
     for title, fields in kind.sections().items():
         group = parser.add_argument_group(title)
         for field in fields:
@@ -99,7 +110,7 @@ def _parser(command: str, about: str | None, kind: "type[Options]") -> _Parser:
             if info.annotation is bool:
                 settings["action"] = "store_true"
             else:
-                settings["action"] = "append" if get_origin(info.annotation) is tuple else "store"
+                settings["action"] = "append" if get_origin(info.annotation) is tuple else _Once
                 settings["metavar"] = _placeholder(kind, field)
             if kind.flags_of(field):
                 group.add_argument(*kind.flags_of(field), dest=field, **settings)
@@ -118,7 +129,10 @@ def _parse(command: str, about: str | None, kind: "type[Options]", words: Sequen
     while rest and not rest[0].startswith("-"):
         if not unfilled:
             raise Refusal(rest[0], "unexpected argument", f"Put quotes around a value that has spaces. {see_help}")
-        values[unfilled.pop(0)] = rest.pop(0)
+        if get_origin(kind.model_fields[unfilled[0]].annotation) is tuple:
+            values.setdefault(unfilled[0], []).append(rest.pop(0))
+        else:
+            values[unfilled.pop(0)] = rest.pop(0)
     extra = kind.from_other_flags(rest) if rest else {}
     if extra is None:
         word = rest[0].partition("=")[0]

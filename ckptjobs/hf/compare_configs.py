@@ -66,7 +66,7 @@ def _comparable(run: dict[str, Any], origin: dict[str, Any]) -> tuple[dict[str, 
 
 def differences(saved: ModelFolder | None, origin: Origin) -> list[str]:
     """Meanings are compared, not bytes. Where the keys that matter are equal, transformers is not needed."""
-    if saved is None or saved.folder == origin.folder:
+    if saved is None or (saved.folder == origin.folder and saved.config == origin.config):
         return []
 
     def compared(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

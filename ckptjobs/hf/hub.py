@@ -93,12 +93,21 @@ class HubModel(hf.ModelFolder):
         wanted = [
             name for name in self._files if name in _INDEXES.values() or not file_names.WEIGHT_FILE.fullmatch(name)
         ]
-        if file_names.CONFIG not in wanted:
+        if file_names.CONFIG not in wanted and file_names.ADAPTER_CONFIG not in wanted:
             raise Refusal(self.name, f"it has no {file_names.CONFIG}", "Name a Hugging Face model.")
         folder = self._download(wanted, self._revision)
         known = {*wanted, *_shards(folder)}
         beside = [name for name in self._files if name not in known and _is_beside_the_model(name)]
         return self._download(beside, folder.name) if beside else folder
+
+    def download(self) -> Location:
+        """The folder with the model's or the adapter's weights, to be read like any other."""
+        adapters = [name for name in self._files or () if re.fullmatch(r"adapter_model\.(safetensors|bin)", name)]
+        if adapters:
+            self._download([max(adapters)], self.commit)
+        if not self.tensors and not adapters:
+            raise Refusal(self.name, "it holds no weights that transformers loads", "Name another model or revision.")
+        return self.folder
 
     def _download(self, names: list[str], revision: str | None) -> Location:
         with _asking(self.name):

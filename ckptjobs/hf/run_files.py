@@ -256,3 +256,21 @@ class SideFiles:
 
 def _as_list(ids: Any) -> list[Any]:
     return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
+
+def tokenizers_differ(one: RunFiles, ones_origin: Origin, other: RunFiles, others_origin: Origin) -> list[str]:
+    """In words: how the tokenizers that two runs would go out with differ, if both have one."""
+    folders = [
+        run.tokenizer.folder if run.tokenizer else origin.folder
+        for run, origin in ((one, ones_origin), (other, others_origin))
+    ]
+    if folders[0] == folders[1]:
+        return []
+    ours, theirs = (_only(side_files.listed(folder, by_name=True), _is_tokenizers) for folder in folders)
+    if not (tokenizer.is_among(list(ours)) and tokenizer.is_among(list(theirs))) or _same_bytes(ours, theirs):
+        return []
+    from ckptjobs.hf.modeling.loaded_settings import tokenizer_differences
+
+    templates = [set(tokenizer.templates(files).values()) for files in (ours, theirs)]
+    found = tokenizer_differences(folders[0], folders[1], others_origin.trust_remote_code)
+    return [*found, "the chat template"] if all(templates) and templates[0] != templates[1] else found

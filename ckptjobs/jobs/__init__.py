@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 JOBS = {
     "convert": "any checkpoint to Hugging Face, Megatron or DCP; the input is recognised",
+    "average": "the weighted mean of several checkpoints, or of a run's last saves",
     "migrate": "a run with its optimizer to other degrees or another trainer",
     "fsdp-to-hf": "an FSDP or DCP checkpoint to a Hugging Face folder",
     "deepspeed-to-hf": "a DeepSpeed checkpoint to a Hugging Face folder",

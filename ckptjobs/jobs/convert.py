@@ -19,7 +19,7 @@ class Options(ToAnyTarget):
     short_form = ("input_dir", "output_dir")
 
     input_dir: Annotated[Folder, Flags(("--load",))]
-    """The checkpoint: a run's folder, or one save."""
+    """The checkpoint: a run's folder, one save, or a model's Hub id."""
     output_dir: Folder
     """Where the result goes."""
     origin_hf_dir: Annotated[ModelName | None, Flags(("--hf-checkpoint",))] = None
@@ -44,4 +44,4 @@ class Options(ToAnyTarget):
 
 def plan(options: Options) -> Plan:
     conversion = Conversion.of_job(options)
-    return convert.plan(sources.open_input(conversion), conversion, TARGETS[options.to])
+    return convert.plan([sources.open_input(conversion)], conversion, TARGETS[options.to])

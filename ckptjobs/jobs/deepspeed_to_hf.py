@@ -22,4 +22,4 @@ class Options(FromDeepSpeed, FromStateDict, Exporting):
 
 def plan(options: Options) -> Plan:
     conversion = Conversion.of_job(options)
-    return convert.plan(sources.open_input(conversion, [DEEPSPEED]), conversion, HUGGING_FACE_FOLDER)
+    return convert.plan([sources.open_input(conversion, [DEEPSPEED])], conversion, HUGGING_FACE_FOLDER)

@@ -23,6 +23,5 @@ class Options(FromStateDict, Exporting):
 
 def plan(options: Options) -> Plan:
     conversion = Conversion.of_job(options)
-    return convert.plan(
-        sources.open_input(conversion, [FSDP, HUGGING_FACE, TORCH_SAVE]), conversion, HUGGING_FACE_FOLDER
-    )
+    source = sources.open_input(conversion, [FSDP, HUGGING_FACE, TORCH_SAVE])
+    return convert.plan([source], conversion, HUGGING_FACE_FOLDER)

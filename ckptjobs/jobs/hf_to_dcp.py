@@ -19,4 +19,4 @@ class Options(FromHuggingFace):
 
 def plan(options: Options) -> Plan:
     conversion = Conversion.of_job(options, prefix=None, target_prefix=options.prefix)
-    return convert.plan(sources.open_input(conversion, [HUGGING_FACE]), conversion, DCP)
+    return convert.plan([sources.open_input(conversion, [HUGGING_FACE])], conversion, DCP)

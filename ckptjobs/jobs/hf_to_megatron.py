@@ -22,4 +22,4 @@ class Options(ToMegatron, PrintingFlags, FromHuggingFace):
 
 def plan(options: Options) -> Plan:
     conversion = Conversion.of_job(options)
-    return convert.plan(sources.open_input(conversion, [HUGGING_FACE]), conversion, MEGATRON_CHECKPOINT)
+    return convert.plan([sources.open_input(conversion, [HUGGING_FACE])], conversion, MEGATRON_CHECKPOINT)

@@ -40,4 +40,4 @@ def plan(options: Options) -> Plan:
     if optimizer_bytes and checkpoint.format == "legacy" and not options.format:
         log.info("the output is torch_dist, as the optimizer is kept")
     conversion = Conversion.of_job(options, origin_hf_dir=None, optimizer=bool(optimizer_bytes))
-    return convert.plan((MEGATRON, checkpoint), conversion, MEGATRON_CHECKPOINT)
+    return convert.plan([(MEGATRON, checkpoint)], conversion, MEGATRON_CHECKPOINT)

@@ -38,4 +38,4 @@ class Options(FromMegatron, Exporting):
 
 def plan(options: Options) -> Plan:
     conversion = Conversion.of_job(options)
-    return convert.plan(sources.open_input(conversion, [MEGATRON]), conversion, HUGGING_FACE_FOLDER)
+    return convert.plan([sources.open_input(conversion, [MEGATRON])], conversion, HUGGING_FACE_FOLDER)

@@ -58,4 +58,4 @@ def plan(options: Options) -> Plan:
         raise Refusal(checkpoint.save.folder, "it trains LoRA weights, whose optimizer we do not move", fix)
     suits_megatron = isinstance(checkpoint, MegatronCheckpoint) or options.given(MEGATRON_CHECKPOINT.options)
     default = MEGATRON_CHECKPOINT if suits_megatron else DCP
-    return convert.plan((trainer, checkpoint), conversion, TARGETS[options.to] if options.to else default)
+    return convert.plan([(trainer, checkpoint)], conversion, TARGETS[options.to] if options.to else default)

@@ -28,6 +28,10 @@ def _dtype_name(value: object) -> str:
     return _SHORT_DTYPES.get(name, name)
 
 
+def _joined(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
 DTypeName = Annotated[Literal["bfloat16", "float16", "float32", "origin"], BeforeValidator(_dtype_name)]
 
 
@@ -181,7 +185,13 @@ class WithOptimizer(JobOptions):
     """Go on although the target cannot hold a rate, a decay or what is frozen. The receipt lists the changes."""
 
 
-class Conversion(ToAnyTarget, WithOptimizer):
+class Averaging(JobOptions):
+    weights: Annotated[str, BeforeValidator(_joined)] | None = None
+    """A weight for each input, such as 3,-1,5. Or minus-sqrt, or ema:DECAY, for inputs from the oldest to the newest.
+    The default is equal weights."""
+
+
+class Conversion(ToAnyTarget, WithOptimizer, Averaging):
     """What the pipeline is asked to do. An option that the job does not have keeps its default."""
 
     input_dir: Folder
@@ -193,6 +203,10 @@ class Conversion(ToAnyTarget, WithOptimizer):
     @classmethod
     def of_job(cls, options: JobOptions, **others: Any) -> Self:
         return cls.model_construct(**{options.name_of(name): value for name, value in options} | others)
+
+    def for_averaging(self) -> Self:
+        """How each input of a mean is read: unquantised, with float32 for whatever is computed."""
+        return self.model_copy(update={"dtype": "float32", "quantize_like_origin": False})
 
     def fill_patterns(self) -> Patterns:
         return Patterns(self.fill_from_origin)

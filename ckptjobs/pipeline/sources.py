@@ -1,10 +1,15 @@
 """The pipeline's first steps: opening a checkpoint, choosing its origin, and finding the model under its names."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.patterns import Patterns
+from ckptjobs.engine.receipt import Iteration
 from ckptjobs.hf.folder import ModelFolder
 from ckptjobs.hf.origin import Origin, open_model
 from ckptjobs.hf.run_files import RunFiles
@@ -13,14 +18,18 @@ from ckptjobs.hf.weights.adapter_config import LoraChoice
 from ckptjobs.models import lora
 from ckptjobs.models.families import model_types
 from ckptjobs.models.training.state import Tensors
-from ckptjobs.pipeline import extra_weights
+from ckptjobs.pipeline import extra_weights, window
 from ckptjobs.pipeline.lora.base import AdapterBase
 from ckptjobs.pipeline.model import TrainedModel
 from ckptjobs.pipeline.options import Conversion
 from ckptjobs.storage.location import Location
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.deepspeed import tags
+from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE, ModelCheckpoint
 from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer
+
+if TYPE_CHECKING:
+    from ckptjobs.hf.hub import HubModel
 
 Input = tuple[Trainer, Checkpoint]
 
@@ -30,14 +39,44 @@ def open_input(conversion: Conversion, accepted: Sequence[Trainer] = ()) -> Inpu
     if conversion.tag is not None and conversion.iteration is not None:
         raise Refusal("--tag", "--iteration chooses a save too", "Give one of them.")
     folder = conversion.input_dir if conversion.tag is None else tags.named(conversion.input_dir, conversion.tag)
-    return runs.open_for_job(folder, conversion.iteration, accepted)
+    on_hub = _on_hub(folder)
+    return runs.open_for_job(on_hub.download() if on_hub else folder, conversion.iteration, accepted)
 
 
-def read(checkpoint: Checkpoint, conversion: Conversion, is_served: bool) -> TrainedModel:
-    """`is_served` is the target's."""
+def open_window(conversion: Conversion, last: int, every: int | None) -> list[Input]:
+    """The run's saves up to the one that `open_input` takes."""
+    trainer, end = open_input(conversion)
+    saves = runs.saves(end.save.root or conversion.input_dir)
+    chosen = window.window(saves, end.save, last, every)
+    window.require_full(chosen, saves, last, every)
+    run = end.save.root or conversion.input_dir
+    return [*(runs.open_for_job(run, save.iteration) for save in chosen[:-1]), (trainer, end)]
+
+
+def open_any(path: Location, iteration: Iteration | None = None, *, values: bool = True) -> Input:
+    """For a tool. Without `values`, the weights of a model on the Hub are not downloaded."""
+    on_hub = _on_hub(path)
+    if on_hub and not values and iteration is None and on_hub.headers:
+        return HUGGING_FACE, ModelCheckpoint(runs.at(on_hub.folder), on_hub.headers)
+    return runs.open_any(on_hub.download() if on_hub else path, iteration)
+
+
+def _on_hub(path: Location) -> "HubModel | None":
+    """`org/name` is a Hub id unless `org` is a folder here."""
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@.+)?", str(path)) or storage.exists(Path(str(path).partition("/")[0])):
+        return None
+    from ckptjobs.hf.hub import HubModel
+
+    return HubModel(str(path))
+
+
+def read(checkpoint: Checkpoint, conversion: Conversion, is_served: bool, known: Origin | None = None) -> TrainedModel:
+    """`is_served` is the target's. `known` is another input's origin, which is shared if this one has the same."""
     selection = conversion.selection(is_served)
     run = checkpoint.run_files(selection)
     origin = _origin(checkpoint, conversion, selection, run)
+    if known and (known.folder, known.config, known.vocab_size) == (origin.folder, origin.config, origin.vocab_size):
+        origin = known
     choice = extra_weights.Choice(Patterns(conversion.leave_behind), Patterns(conversion.carry) if is_served else None)
     carried = _carried(checkpoint, origin, choice, conversion.lora)
     found = checkpoint.find_model(origin, selection)

@@ -80,3 +80,4 @@ BY_STORAGE = {dtype.storage: dtype for dtype in _ALL if dtype.storage}
 UINT8, INT8 = BY_NAME["uint8"], BY_NAME["int8"]
 FLOAT16, BFLOAT16, FLOAT32 = BY_NAME["float16"], BY_NAME["bfloat16"], BY_NAME["float32"]
 FLOAT8 = BY_NAME["float8_e4m3fn"]
+FLOAT64 = BY_NAME["float64"]

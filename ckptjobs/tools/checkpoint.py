@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ckptjobs.core.options import refuse_url
-from ckptjobs.pipeline.sources import as_found, named_origin
+from ckptjobs.pipeline.sources import as_found, named_origin, open_any
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.reader import Reader
-from ckptjobs.trainers import runs
 
 if TYPE_CHECKING:
     import torch
@@ -96,7 +95,7 @@ def open_checkpoint(
     a part of it. Raises `Refusal` on a checkpoint that is damaged or unfinished.
     """
     refuse_url(os.fspath(path))
-    _, checkpoint = runs.open_any(Path(path).expanduser(), iteration)
+    _, checkpoint = open_any(Path(path).expanduser(), iteration)
     if origin_hf_dir is None:
         return _Tensors(checkpoint.state.weights)
     return _Tensors(as_found(checkpoint, named_origin(checkpoint, os.fspath(origin_hf_dir))))

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+
 from ckptjobs import storage
 from ckptjobs.core import exits, options
 from ckptjobs.core.errors import Corrupt, Refusal, natural, some
@@ -16,14 +18,15 @@ from ckptjobs.engine.progress import progress
 from ckptjobs.hf import file_names
 from ckptjobs.hf import folder as hf
 from ckptjobs.hf.origin import Origin, is_derived
+from ckptjobs.hf.weights import prefixes
 from ckptjobs.models.quantization import fp8
 from ckptjobs.models.training.adam import SLOTS, Optimizer
-from ckptjobs.pipeline.sources import as_found, named_origin
+from ckptjobs.pipeline.sources import as_found, named_origin, open_any
 from ckptjobs.tensors import dtypes
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.reader import Reader
 from ckptjobs.tensors.values import cast, gap
-from ckptjobs.trainers import runs
+from ckptjobs.tools import heat_map, summary
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
 from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer
 
@@ -32,7 +35,7 @@ class Options(options.Options):
     example = "runs/dense/iter_0002000 hf/dense"
 
     a: Annotated[options.Folder, options.Positional]
-    """A checkpoint in any format. Name an iteration's folder for another than the tracker's."""
+    """A checkpoint in any format, or a Hub id. Name an iteration's folder for another than the tracker's."""
     b: Annotated[options.Folder, options.Positional]
     """The checkpoint to compare it with."""
     origin_hf_dir: options.ModelName | None = None
@@ -44,6 +47,10 @@ class Options(options.Options):
     output, and B is cast."""
     optimizer: bool = False
     """Compare Adam's masters, moments, step and hyperparameters, in place of the weights that were trained."""
+    summary: bool = False
+    """Give the relative change by layer and by kind of module, and name what did not move."""
+    plot: options.Folder | None = None
+    """Draw the summary into this file as a heat map, such as change.png. It needs the extra `ckptjobs[plot]`."""
     trust_remote_code: bool = False
     """Let the origin's own Python code run, where only that can say which tensors the model has."""
     json_: bool = False
@@ -156,7 +163,7 @@ def _settings(one: Optimizer, other: Optimizer, copies: Container[str]) -> Itera
 
 def _under_one_naming(chosen: Options) -> tuple[list[Checkpoint], list[dict[str, Lazy]], list[Finding]]:
     """The two checkpoints, their tensors, and what differs besides tensors."""
-    (trainer, one), (other_trainer, other) = runs.open_any(chosen.a), runs.open_any(chosen.b)
+    (trainer, one), (other_trainer, other) = open_any(chosen.a), open_any(chosen.b)
     sides, alike = [one, other], trainer is other_trainer
     origin = _origin(chosen, sides, [trainer, other_trainer])
     if not chosen.optimizer:
@@ -197,12 +204,42 @@ def _cast_like(source: dict[str, Lazy], output: Mapping[str, Lazy]) -> None:
             source[name] = cast(source[name], output[name].dtype, name, check=False)
 
 
-def _findings(chosen: Options) -> tuple[int, list[Finding]]:
+def _comparable(chosen: Options) -> tuple[list[Checkpoint], list[dict[str, Lazy]], list[Finding]]:
     sides, (ours, theirs), besides = _under_one_naming(chosen)
     if chosen.cast:
         a_is_ours, b_is_ours = (storage.is_file(path / receipt.NAME) for path in (chosen.a, chosen.b))
         source, output = (theirs, ours) if a_is_ours and not b_is_ours else (ours, theirs)
         _cast_like(source, output)
+    return sides, [ours, theirs], besides
+
+
+def _summarised(chosen: Options) -> dict[str, Any]:
+    if chosen.plot:
+        heat_map.require_drawable(chosen.plot)
+    _, (ours, theirs), found = _comparable(chosen)
+    names = [name for name in ours | theirs if chosen.optimizer or not prefixes.is_trainer_state(name)]
+    paired = [name for name in names if name in ours and name in theirs and ours[name].shape == theirs[name].shape]
+
+    def measure(name: str) -> summary.Change:
+        change = summary.measure(name, ours[name], theirs[name], reader)
+        advance(ours[name].nbytes)
+        return change
+
+    with Reader() as reader, progress("diff", sum(ours[name].nbytes for name in paired)) as advance:
+        found += filter(
+            None, (_compare(name, ours.get(name), theirs.get(name), reader) for name in {*names} - {*paired})
+        )
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(copier.default_workers()) as pool:
+            changes = list(pool.map(measure, sorted(paired, key=natural)))
+    if chosen.plot:
+        heat_map.draw(changes, chosen.plot, f"{chosen.a} to {chosen.b}")
+    is_equal = not found and all(change.difference == 0 for change in changes)
+    rows = [asdict(one) for one in sorted(found, key=Finding.badness)]
+    return {"equal": is_equal, "tensors": len(names), "differences": rows, **summary.figures(changes)}
+
+
+def _findings(chosen: Options) -> tuple[int, list[Finding]]:
+    sides, (ours, theirs), besides = _comparable(chosen)
     pairs = [(name, ours.get(name), theirs.get(name), "values") for name in ours | theirs]
     count = len(pairs)
     for letter, side in zip("AB", sides, strict=True):
@@ -223,6 +260,8 @@ def _findings(chosen: Options) -> tuple[int, list[Finding]]:
 
 
 def compared(chosen: Options) -> dict[str, Any]:
+    if chosen.summary or chosen.plot:
+        return _summarised(chosen)
     try:
         count, found = _findings(chosen)
     except Corrupt as error:  # found on opening, so nothing can be compared
@@ -236,8 +275,12 @@ def main(chosen: Options) -> int:
     count, found = result["tensors"], result["differences"]
     if chosen.json_:
         print(json.dumps(result, indent=2))
+    elif "by_tensor" in result:
+        print(*summary.lines(result), sep="\n")
+        if found:
+            print("not compared:", some(f"{one['name']} ({one['detail']})" for one in found))
     else:
         for one in found:
             print(f"{one['name']}: {one['detail']}")
         print(f"{len(found)} differences in {count} tensors" if found else f"all {count} tensors are equal")
-    return exits.FAILED if found else exits.DONE
+    return exits.DONE if result["equal"] else exits.FAILED

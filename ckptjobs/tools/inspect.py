@@ -15,6 +15,7 @@ from ckptjobs.engine import receipt
 from ckptjobs.hf import compare_configs, folder
 from ckptjobs.hf.weights import adapter_config
 from ckptjobs.models import lora
+from ckptjobs.pipeline import sources
 from ckptjobs.storage.sources import read_json
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
@@ -27,7 +28,7 @@ class Options(options.Options):
     example = "runs/dense --tensors"
 
     path: Annotated[options.Folder, options.Positional]
-    """A run's folder, an iteration's folder or a Hugging Face model."""
+    """A run's folder, an iteration's folder, or a Hugging Face model's folder or Hub id."""
     iteration: options.IterationOption | None = None
     """Which iteration of a run to describe. The default is the tracker's."""
     tensors: bool = False
@@ -80,7 +81,7 @@ def _optimizer_row(facts: dict[str, Any]) -> str:
 
 
 def facts_of(chosen: Options) -> dict[str, Any]:
-    trainer, found = runs.open_any(chosen.path, chosen.iteration)
+    trainer, found = sources.open_any(chosen.path, chosen.iteration, values=False)
     described = found.describe()
     model = described.model
     by_dtype: Counter[str] = Counter()

@@ -193,3 +193,14 @@ def test_offline_a_cache_serves_once_it_has_what_a_model_needs(hub, tmp_path, li
 
     assert_same_tensors(hf_weights(tmp_path / "out"), tiny_model().state_dict())
     assert (tmp_path / "out" / "tokenizer.bin").exists()
+
+
+def test_a_hub_id_is_an_input_too_and_inspect_fetches_no_weights(tmp_path, hub, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert json.loads(cli("inspect", "org/model", json=True).out)["family"] == "llama"
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    assert cli("convert", "org/model@v1", "out").status == 0
+    assert_same_tensors(hf_weights(tmp_path / "out"), hf_weights(tmp_path / OLD))
+    assert [cli("diff", "out", name).status for name in ("org/model@v1", "org/model")] == [0, 1]
+    (tmp_path / "org").mkdir()
+    assert_refused(cli("inspect", "org/model"), "no such folder")

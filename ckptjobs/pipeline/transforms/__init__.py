@@ -8,16 +8,21 @@ from ckptjobs.pipeline.transforms import lora, match_origin, precision_changes, 
 
 Transform = Callable[[TrainedModel, Conversion], TrainedModel]
 
-TRANSFORMS: tuple[Transform, ...] = (
+FOR_EACH_INPUT: tuple[Transform, ...] = (
     selecting.drop,
     selecting.trim_vocabulary,
     lora.apply,
     selecting.rename_for_disk,
     precision_changes.dequantize,
     match_origin.match_and_fill,
+    settings.compare_with_run,
+)
+"""`average.combine` then makes one model of several."""
+
+FOR_THE_OUTPUT: tuple[Transform, ...] = (
     precision_changes.cast,
     precision_changes.quantize,
     settings.correct_config,
-    settings.compare_with_run,
+    settings.require_checked,
     selecting.account,
 )

@@ -23,9 +23,13 @@ def correct_config(model: TrainedModel, conversion: Conversion) -> TrainedModel:
     return replace(model, config=settings)
 
 
-def compare_with_run(model: TrainedModel, conversion: Conversion) -> TrainedModel:
+def require_checked(model: TrainedModel, conversion: Conversion) -> TrainedModel:
     if not conversion.allow_unchecked:
         model.origin.require_checked()
+    return model
+
+
+def compare_with_run(model: TrainedModel, conversion: Conversion) -> TrainedModel:
     differences = [*model.differences, *compare_configs.differences(model.run.model, model.opened_origin)]
     compare_configs.require_none(
         differences, model.opened_origin, model.where, allowed=conversion.allow_origin_mismatch

@@ -43,7 +43,7 @@ class Megatron(Target):
         conversion.refuse_any_of(("consumed_samples", "vocab_size"), "a Megatron run keeps its own", "Leave it out.")
         if not conversion.origin_hf_dir:
             return plans.reshard_with_optimizer(checkpoint, Layout(conversion))
-        model = convert.transformed(checkpoint, conversion.model_copy(update={"optimizer": False}), self)
+        model = convert.transformed([checkpoint], conversion.model_copy(update={"optimizer": False}), self)
         made = plans.reshard_with_optimizer(checkpoint, Layout(conversion))
         return replace(made, other_inputs=[model.origin.folder], details={**model.details, **made.details})
 

@@ -7,7 +7,7 @@ from ckptjobs.hf import compare_configs, file_names, folder
 from ckptjobs.hf.origin import Origin
 from ckptjobs.hf.weights import matching, precision
 from ckptjobs.hf.weights.matching import Found
-from ckptjobs.models.training.state import State
+from ckptjobs.models.training.state import State, Tensors
 from ckptjobs.trainers.huggingface import adapter_folder
 from ckptjobs.trainers.save import Save
 from ckptjobs.trainers.trainer import Checkpoint, Description, Selection, Trainer
@@ -17,9 +17,10 @@ _SHARD = re.compile(r"(pytorch_)?model-[0-9]+-of-[0-9]+\.(safetensors|bin)")
 
 
 class ModelCheckpoint(Checkpoint):
-    def __init__(self, save: Save) -> None:
+    def __init__(self, save: Save, headers: Tensors | None = None) -> None:
+        """`headers` stand for weights that are not at hand, and can only be described."""
         self._model = folder.ModelFolder(save.folder)
-        super().__init__(save, "hf", State(self._model.require_tensors("there is nothing to read")))
+        super().__init__(save, "hf", State(headers or self._model.require_tensors("there is nothing to read")))
 
     def describe(self) -> Description:
         return Description(self.format, self.state.weights, family=compare_configs.model_type(self.surroundings))
