@@ -40,4 +40,5 @@ APART = $(VENV)/bin/python -m pip install --quiet --no-deps --ignore-requires-py
 $(VENV)/.bridge: | $(VENV)/.product
 	$(APART) $(VENV)/bridge/0.8.0 megatron-bridge==0.8.0 megatron-core==0.21.0 omegaconf==2.4.0 pillow==13.0.0
 	$(APART) $(VENV)/bridge/0.6.2 megatron-bridge==0.6.2
+	$(APART) $(VENV)/mergekit mergekit==0.1.5 immutables==0.21 scipy==1.17.1
 	touch $@

@@ -12,25 +12,36 @@ Each option is a flag, a manifest key under `options` and a keyword of `ckptjobs
 `origin_hf_dir` in the last two. Bold ones are required. `docs/options.py` writes this page from the code."""
 
 
-def table(kind, names):
-    rows = ["| option | meaning |", "|---|---|"]
-    for name in names:
-        spelt = ", ".join(f"`{text}`" for text in kind.flags_of(name)) or f"`{name.upper()}`"
-        rows.append(f"| {f'**{spelt}**' if kind.model_fields[name].is_required() else spelt} | {kind.meaning(name)} |")
-    return "\n".join(rows)
+def rows_of(kind):
+    """Each option's row of a table, by its field."""
+    rows = {}
+    for names in kind.sections().values():
+        for name in names:
+            spelt = ", ".join(f"`{text}`" for text in kind.flags_of(name)) or f"`{name.upper()}`"
+            rows[name] = (
+                f"| {f'**{spelt}**' if kind.model_fields[name].is_required() else spelt} | {kind.meaning(name)} |"
+            )
+    return rows
+
+
+def table(rows):
+    return "\n".join(["| option | meaning |", "|---|---|", *rows])
 
 
 def page():
-    sections = [INTRODUCTION, "## Every job", table(JobOptions, JobOptions.model_fields)]
+    """An option that means what it means for `convert` is only named."""
+    of_every_job, of_convert = rows_of(JobOptions), rows_of(import_module(COMMANDS["convert"]).Options)
+    sections = [INTRODUCTION, "## Every job", table(of_every_job.values())]
     for command, home in COMMANDS.items():
         module = import_module(home)
-        own = [
-            name
-            for names in module.Options.sections().values()
-            for name in names
-            if not (issubclass(module.Options, JobOptions) and name in JobOptions.model_fields)
-        ]
-        sections += [f"## {command}", " ".join(module.__doc__.split("\n\n")[0].split()), table(module.Options, own)]
+        kind, rows, shared = module.Options, rows_of(module.Options), []
+        if issubclass(kind, JobOptions):
+            rows = {name: row for name, row in rows.items() if name not in of_every_job}
+            shared = [name for name, row in rows.items() if command != "convert" and row == of_convert.get(name)]
+        sections += [f"## {command}", " ".join(module.__doc__.split("\n\n")[0].split())]
+        sections.append(table(row for name, row in rows.items() if name not in shared))
+        if shared:
+            sections.append(f"As for `convert`: {', '.join(f'`{kind.flags_of(name)[0]}`' for name in shared)}.")
     return "\n\n".join(sections) + "\n"
 
 

@@ -263,7 +263,7 @@ def test_side_files_are_copied_but_no_weights_and_no_other_checkpoint(tmp_path):
     left += [".cache/x", "final/config.json", "final/model.safetensors", "ckptjobs.json"]
     for name in kept + left:
         (tmp_path / "origin" / name).parent.mkdir(exist_ok=True)
-        (tmp_path / "origin" / name).write_text(name)
+        (tmp_path / "origin" / name).write_text('{"model_type": "llama"}')
     (tmp_path / "origin" / "loop").symlink_to(".")
 
     assert_same_tensors(converted(tmp_path, model.state_dict(), max_shard_size="10kB"), want)
