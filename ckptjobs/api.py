@@ -19,6 +19,7 @@ def convert(job: str, /, **options: object) -> dict[str, Any] | None:
     Gives the receipt, or for a dry run what would be written, or else None. Raises `Refusal` on bad input,
     `Difference` where a comparison finds one, and `OSError` where the machine fails.
     """
+    job = job.lower()
     if job not in jobs.JOBS:
         raise Refusal(job, "there is no such job", f"The jobs are {', '.join(jobs.JOBS)}.")
     plans: list[Plan] = []

@@ -133,11 +133,11 @@ def _dispatch(words: Sequence[str]) -> int:
     if not words or words[0] in ("-h", "--help", "--version"):
         print(f"ckptjobs {VERSION}" if "--version" in words else _overview())
         return exits.DONE if words else exits.REFUSED
-    command = words[0]
+    command = words[0].lower()
     if command not in COMMANDS:
         nearest = difflib.get_close_matches(command, COMMANDS, 1)
         fix = f"Did you mean {nearest[0]}?" if nearest else "See `ckptjobs --help`."
-        raise Refusal(command, "there is no such command", fix)
+        raise Refusal(words[0], "there is no such command", fix)
     module = import_module(COMMANDS[command])
     options: Any = _parse(command, module.__doc__, module.Options, words[1:])
     if command in jobs.JOBS:

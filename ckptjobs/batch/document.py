@@ -14,7 +14,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.options import refuse_url
+from ckptjobs.core.options import in_our_case, refuse_url
 
 MOST_BYTES = 1 << 20
 MOST_NESTING = 16
@@ -74,9 +74,10 @@ class Node:
         return self.value
 
     def typed(self, model: type[Model]) -> Model:
-        entries = self.mapping([field.alias or name for name, field in model.model_fields.items()])
+        kinds = {field.alias or name: field.annotation for name, field in model.model_fields.items()}
+        entries = self.mapping(kinds)
         try:
-            return model.model_validate({key: child.plain() for key, child in entries.items()})
+            return model.model_validate({key: in_our_case(child.plain(), kinds[key]) for key, child in entries.items()})
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0]) if first["loc"] else self.key

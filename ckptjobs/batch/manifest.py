@@ -171,7 +171,7 @@ def _run(name: str, node: Node, defaults: Mapping[str, Node], slurm: Slurm, cont
         raise node.refuse(
             f"the run {name!r} lacks {some(f'`{key}`' for key in missing)}", "Set it here or in `defaults`."
         )
-    job = keys["job"].text()
+    job = keys["job"].text().lower()
     if job not in jobs.JOBS:
         nearest = difflib.get_close_matches(job[:100], jobs.JOBS, 1, 0)[0]
         raise keys["job"].refuse(f"there is no job {job!r}", f"The nearest is {nearest}, of {', '.join(jobs.JOBS)}.")

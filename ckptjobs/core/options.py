@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from typing_extensions import Self
@@ -59,6 +59,27 @@ def _iteration(value: object) -> object:
     raise ValueError("an iteration is a whole number or the word release")
 
 
+def _iteration_or_word(value: object) -> object:
+    if value in get_args(BestOrFinal):
+        return value
+    try:
+        return _iteration(value)
+    except ValueError:
+        raise ValueError("an iteration is a whole number, or one of the words release, best and final") from None
+
+
+def _fixed_words(annotation: object) -> list[object]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [word for inner in get_args(annotation) for word in _fixed_words(inner)]
+
+
+def in_our_case(value: object, annotation: object) -> object:
+    """A fixed word of this type, in whichever letter case it was typed, as we spell it. Other values stay."""
+    is_word = isinstance(value, str) and value.lower() in _fixed_words(annotation)
+    return str(value).lower() if is_word else value
+
+
 def _size(value: object) -> int:
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", str(value).lower())
     if not match:
@@ -73,7 +94,9 @@ def _listed(value: object) -> object:
 Folder = Annotated[Path, BeforeValidator(_folder)]
 ModelName = Annotated[str, BeforeValidator(_folder)]
 """A folder or a Hub id. It stays text, so that `./org/name` is never taken for an id."""
-IterationOption = Annotated[int | Literal["release"], BeforeValidator(_iteration)]
+BestOrFinal = Literal["best", "final"]
+ItemIteration = Annotated[int | Literal["release"], BeforeValidator(_iteration)]
+IterationOption = Annotated[int | Literal["release"] | BestOrFinal, BeforeValidator(_iteration_or_word)]
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 """A flag that may be repeated."""
@@ -150,7 +173,10 @@ class Options(BaseModel):
             if keys.setdefault(spellings[key], key) != key:
                 raise Refusal(flag(key), f"{flag(keys[spellings[key]])} is the same option", "Give one of them.")
         try:
-            return cls.model_validate({spellings[key]: value for key, value in values.items()})
+            fields = cls.model_fields
+            return cls.model_validate(
+                {name: in_our_case(values[key], fields[name].annotation) for name, key in keys.items()}
+            )
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0]) if first["loc"] else ""

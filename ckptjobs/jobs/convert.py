@@ -48,7 +48,8 @@ class Options(FromDeepSpeed, FromMegatron, FromStateDict, ToMegatron, Exporting)
     to: Literal["hf", "megatron", "dcp"] = "hf"
     """What to write: hf, megatron or dcp."""
     iteration: Annotated[IterationOption | None, Flags(("--ckpt-step",))] = None
-    """Which iteration of a run to take. The default is the one that its tracker names, else the newest finished one."""
+    """Which iteration of a run to take, or the Trainer's `best` or `final` model. The default is the one that the
+    run's tracker names, else the newest finished one."""
     format: Format | None = None
     """torch_dist, which Megatron loads at any degrees, or legacy, which it calls torch. The default is torch_dist,
     unless the source is legacy."""
@@ -57,7 +58,7 @@ class Options(FromDeepSpeed, FromMegatron, FromStateDict, ToMegatron, Exporting)
 
     @classmethod
     def takes_target_tp(cls, given: Mapping[str, object]) -> bool:
-        return given.get("to") == "megatron"
+        return str(given.get("to")).lower() == "megatron"
 
     def selection(self) -> Selection:
         own_flags = self.spellings().keys() - {"format", "to"}  # Megatron has many flags that are nearly these

@@ -57,7 +57,7 @@ class Options(MegatronDegrees, Fitting):
 
     @classmethod
     def takes_target_tp(cls, given: Mapping[str, object]) -> bool:
-        return given.get("to") != "dcp"
+        return str(given.get("to")).lower() != "dcp"
 
     @model_validator(mode="after")
     def _suits_the_target(self) -> Self:

@@ -27,7 +27,7 @@ _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def _dtype_name(value: object) -> str:
-    name = str(value).removeprefix("torch.")
+    name = str(value).lower().removeprefix("torch.")
     return _SHORT_DTYPES.get(name, name)
 
 
@@ -36,7 +36,8 @@ DTypeName = Annotated[Literal["bfloat16", "float16", "float32", "origin"], Befor
 
 class Everyday(JobOptions):
     iteration: IterationOption | None = None
-    """Which iteration of a run to take. The default is the one that its tracker names, else the newest finished one."""
+    """Which iteration of a run to take, or the Trainer's `best` or `final` model. The default is the one that the
+    run's tracker names, else the newest finished one."""
     force: Force = False
     """Replace the output, once the new one is whole."""
 

@@ -87,7 +87,7 @@ class _Tensors(Mapping[str, Tensor]):
 def open_checkpoint(
     path: str | os.PathLike[str],
     *,
-    iteration: int | Literal["release"] | None = None,
+    iteration: int | Literal["release", "best", "final"] | None = None,
     origin_hf_dir: str | os.PathLike[str] | None = None,
 ) -> Mapping[str, Tensor]:
     """The whole tensors of a checkpoint in any format, under its own names, or under those of `origin_hf_dir`.

@@ -2,19 +2,26 @@
 
 import os
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ckptjobs.core import exits, storage
 from ckptjobs.core.cached import cached_property
-from ckptjobs.core.errors import Refusal, some
+from ckptjobs.core.errors import Refusal, log, some
+from ckptjobs.core.options import BestOrFinal
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.streams import overlapped
-from ckptjobs.trainers import registry
+from ckptjobs.formats import torch_file
+from ckptjobs.trainers import registry, trainer_state
 from ckptjobs.trainers.registry import TRAINERS
+from ckptjobs.trainers.same_weights import same_weights
 from ckptjobs.trainers.save import TRACKER, Save, megatron_folder, order, tracker_text
 from ckptjobs.trainers.trainer import Checkpoint, Trainer
+
+_WRITTEN_WITHIN = 3600
+"""A save that is not whole, and that nothing has written to for so many seconds, is damaged."""
 
 
 def iteration_of(name: str) -> Iteration | None:
@@ -44,6 +51,11 @@ def _iteration_inside(home: Path) -> Iteration | None:
 def _modified(path: Path) -> int:
     status = storage.status(path)
     return status.st_mtime_ns if status else 0
+
+
+def _is_being_written(home: Path) -> bool:
+    paths = [home, *(home / name for name in storage.files_under(home))]
+    return time.time() - max(map(_modified, paths)) / 1e9 < _WRITTEN_WITHIN
 
 
 class _Run:
@@ -86,19 +98,28 @@ class _Run:
         return iteration
 
     @cached_property
-    def homes(self) -> dict[Iteration, Path]:
-        """Each iteration's folder or file, oldest first.
-
-        Of several for one iteration, the tracker's counts, else one with the number in its name, else the newest.
-        """
-        numbered: dict[Iteration, list[Path]] = {}
-        others: dict[Iteration, list[Path]] = {}
+    def _entries(self) -> dict[Iteration, list[Path]]:
+        """Each iteration's folders or files, oldest iteration first."""
+        found: dict[Iteration, list[Path]] = {}
         for name, iteration in zip(self.names, overlapped(self._iteration_at, self.names), strict=True):
             if iteration is not None:
-                kind = numbered if iteration_of(name) is not None or name == self._tracker_text else others
-                kind.setdefault(iteration, []).append(self.root / name)
-        found = others | numbered
-        return {iteration: self._best(found[iteration]) for iteration in sorted(found, key=order)}
+                found.setdefault(iteration, []).append(self.root / name)
+        return {iteration: self._ranked(found[iteration]) for iteration in sorted(found, key=order)}
+
+    @cached_property
+    def homes(self) -> dict[Iteration, Path]:
+        """The model at the top is among them if the Trainer says that it came after all its saves."""
+        found = {iteration: homes[0] for iteration, homes in self._entries.items()}
+        if found and trainer_state.NAME in self.names and not self.tracker:
+            state = trainer_state.read(self.root)
+            if state and state.step and state.step > max(map(order, found)) and self.top.finished:
+                found[state.step] = self.root
+        return found
+
+    @cached_property
+    def top(self) -> Save:
+        """The folder itself, where the Trainer's `save_model()` leaves a model."""
+        return Save(TRAINERS, self.root)
 
     def _iteration_at(self, name: str) -> Iteration | None:
         iteration = iteration_of(name)
@@ -111,17 +132,47 @@ class _Run:
         names = some(home.name for home in reversed(self.homes.values()))
         return f"The iterations here are {some(reversed(self.homes))} ({names})." if names else "There is none here."
 
-    def _best(self, homes: Sequence[Path]) -> Path:
+    def _ranked(self, homes: list[Path]) -> list[Path]:
+        """The tracker's alone, if it is among them. Else the first stands for the others, if they hold its weights."""
         if len(homes) == 1:
-            return homes[0]
-        return max(homes, key=lambda home: (home.name == self._tracker_text, _modified(home)))
+            return homes
+        tracked = [home for home in homes if home.name == self._tracker_text]
+        return tracked or sorted(homes, key=lambda home: (iteration_of(home.name) is None, -_modified(home)))
+
+    def _save(self, iteration: Iteration, ahead: bool = False, previous: Path | None = None) -> Save:
+        if self.homes[iteration] == self.root:
+            return replace(self.top, iteration=iteration)
+        home, *twins = self._entries[iteration]
+        return Save(TRAINERS, home, iteration, self.root, ahead, previous, tuple(twins))
 
     def saves(self) -> list[Save]:
         found, previous = [], None
         for iteration, home in self.homes.items():
-            found.append(Save(TRAINERS, home, iteration, self.root, self.is_ahead(iteration), previous))
+            found.append(self._save(iteration, self.is_ahead(iteration), previous))
             previous = home
         return found
+
+    def cut_short_without_number(self) -> list[Path]:
+        """Such as Lightning's `last.ckpt`, whose step can then not be read."""
+        known = {home.name for homes in self._entries.values() for home in homes}
+        paths = [self.root / name for name in self.names if name.endswith(".ckpt") and name not in known]
+        return [path for path in paths if storage.is_file(path) and torch_file.is_cut_short(path)]
+
+    def _newest_finished(self) -> Save:
+        later: list[Save] = []
+        for newest in reversed(self.saves()):
+            if newest.finished:
+                break
+            later.append(newest)
+        else:
+            raise Refusal(self.root, "no save is finished", f"Wait for one, or pass --iteration. {self._listing}")
+        begun = [*(save.home for save in later if save.is_begun), *self.cut_short_without_number()]
+        if damaged := [home.name for home in begun if not _is_being_written(home)]:
+            cause = f"its newest save is cut short, and is no longer being written: {some(damaged)}"
+            raise Refusal(self.root, cause, f"Restore it, or pass --iteration {newest.iteration} for the one before.")
+        if passed := dict.fromkeys(home.name for home in (*begun, *(save.home for save in later))):
+            log.info("%s: taking %s, because these are unfinished: %s", self.root, newest.home.name, some(passed))
+        return newest
 
     def is_ahead(self, iteration: Iteration) -> bool:
         return self.tracked is not None and order(iteration) > order(self.tracked)
@@ -133,12 +184,9 @@ class _Run:
         if wanted is None and self._tracker_text:  # its reader says best what is wrong with it
             return Save(TRAINERS, self.root / self._tracker_text)
         if wanted is None:
-            newest = next((save for save in reversed(self.saves()) if save.finished), None)
-            if newest is None:
-                raise Refusal(self.root, "no save is finished", f"Wait for one, or pass --iteration. {there}")
-            return newest
+            return self._newest_finished()
         if wanted in self.homes:
-            return Save(TRAINERS, self.homes[wanted], wanted, self.root)
+            return self._save(wanted)
         if iteration is not None:
             cause = f"--iteration asks for {wanted}, but there is no such save"
         else:
@@ -151,6 +199,46 @@ class _Run:
 def saves(root: Path) -> list[Save]:
     """The saves in a run's folder, oldest first. Empty if the folder is no run."""
     return _Run(root).saves()
+
+
+def tracked(root: Path) -> Iteration | None:
+    """The iteration that a run's tracker names, if it has one."""
+    return _Run(root).tracked
+
+
+def cut_short_without_number(root: Path) -> list[Path]:
+    return _Run(root).cut_short_without_number()
+
+
+def best_or_final(root: Path, word: BestOrFinal, known: Sequence[Save]) -> Save:
+    """`known` are the run's saves, oldest first."""
+    find = trainer_state.best if word == "best" else trainer_state.final
+    return find(Save(TRAINERS, root), [save for save in known if save.finished])
+
+
+def require_no_twin(save: Save) -> None:
+    """Refuse an iteration that a run has twice, with different weights."""
+    twins = [home for home in save.twins if storage.real(home) != storage.real(save.home)]
+    if others := [home.name for home in twins if not same_weights(save, replace(save, home=home))]:
+        cause = (
+            f"it has several saves of iteration {save.iteration} that differ: {some(sorted([save.home.name, *others]))}"
+        )
+        raise Refusal(save.home.parent, cause, "Name one of them as the input, or move the others away.")
+
+
+def require_one_newest(root: Path) -> None:
+    """Refuse a model at the top of a run that is neither its newest save nor known to have come later."""
+    run = _Run(root)
+    if run.tracker or not run.top.finished:
+        return
+    newest = next((save for save in reversed(run.saves()) if save.finished), None)
+    if newest and newest.home != root and not same_weights(run.top, newest):
+        cause = f"it holds two models that differ: one at its top, and its newest save, {newest.home.name}"
+        fix = (
+            f"Pass --iteration {newest.iteration} for that save, or --iteration final for the model that training "
+            "ended with; a manifest has `iterations` for this. Or move the model at the top to a folder of its own."
+        )
+        raise Refusal(root, cause, fix)
 
 
 def _home_of(path: Path) -> Path:
@@ -183,12 +271,23 @@ def at(path: Path) -> Save:
         return save
 
 
-def choose(path: Path, iteration: Iteration | None = None) -> Save:
+def choose(path: Path, iteration: Iteration | BestOrFinal | None = None) -> Save:
     """The save that the user means: one of a run's if `path` is a run, and else `path` itself."""
     if not storage.exists(path):
         raise Refusal(path, "there is no such folder", "Name the checkpoint's folder.")
+    if iteration == "best" or iteration == "final":
+        save = best_or_final(path, iteration, saves(path))
+    else:
+        save = _numbered_or_newest(path, iteration)
+    require_no_twin(save)
+    return save
+
+
+def _numbered_or_newest(path: Path, iteration: Iteration | None) -> Save:
     direct, run = at(path), _Run(path)
     if iteration is None and run.tracker is None and direct.finished:
+        if direct.iteration is None:
+            require_one_newest(path)
         return direct
     if len(run.homes) == 1 and direct.iteration is not None and iteration in (None, direct.iteration):
         is_run = not direct.finished  # a Trainer's `checkpoint-20` holds DeepSpeed's `latest` and one tag
@@ -205,7 +304,9 @@ def choose(path: Path, iteration: Iteration | None = None) -> Save:
     return direct
 
 
-def _recognised(path: Path, iteration: Iteration | None, accepted: Sequence[Trainer]) -> tuple[Trainer, Save]:
+def _recognised(
+    path: Path, iteration: Iteration | BestOrFinal | None, accepted: Sequence[Trainer]
+) -> tuple[Trainer, Save]:
     save = choose(path, iteration)
     _ = save.source  # taken before anything is read, so that a later save shows as a change
     trainer = registry.trainer_of(save, accepted)
@@ -215,20 +316,20 @@ def _recognised(path: Path, iteration: Iteration | None, accepted: Sequence[Trai
     return trainer, save
 
 
-def choose_for(trainer: Trainer, path: Path, iteration: Iteration | None) -> Save:
+def choose_for(trainer: Trainer, path: Path, iteration: Iteration | BestOrFinal | None) -> Save:
     """For a job that reads one trainer's files itself. Another trainer's save is refused."""
     return _recognised(path, iteration, [trainer])[1]
 
 
 def open_for_job(
-    path: Path, iteration: Iteration | None, accepted: Sequence[Trainer] = ()
+    path: Path, iteration: Iteration | BestOrFinal | None, accepted: Sequence[Trainer] = ()
 ) -> tuple[Trainer, Checkpoint]:
     """Choose, recognise and read. `accepted` are the trainers that the job reads, if not all."""
     trainer, save = _recognised(path, iteration, accepted)
     return trainer, trainer.read(save)
 
 
-def open_any(path: Path, iteration: Iteration | None = None) -> tuple[Trainer, Checkpoint]:
+def open_any(path: Path, iteration: Iteration | BestOrFinal | None = None) -> tuple[Trainer, Checkpoint]:
     """For a tool, which writes nothing, and so may take the newest save of a run that has lost its tracker."""
     save = choose(path, iteration)
     trainer = registry.trainer_of(save)

@@ -50,6 +50,8 @@ class Save:
     """The run's tracker has not reached this iteration."""
     previous: Path | None = None
     """The run's save before this one."""
+    twins: tuple[Path, ...] = ()
+    """The run's other saves of this iteration."""
 
     @cached_property
     def names_at_home(self) -> list[str]:
@@ -96,6 +98,11 @@ class Save:
     @property
     def has_weights(self) -> bool:
         return bool(self._witnesses)
+
+    @property
+    def is_begun(self) -> bool:
+        """Some of its weights have been written."""
+        return self.has_weights or dcp.is_among(self.names)
 
     @cached_property
     def finished(self) -> bool:

@@ -13,12 +13,12 @@ from ckptjobs.batch.commands.shared import OnRun
 from ckptjobs.batch.ledger import Ledger
 from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.options import IterationOption, Positional
+from ckptjobs.core.options import ItemIteration, Positional
 from ckptjobs.trainers.save import order
 
 
 class Options(OnRun):
-    iteration: Annotated[IterationOption | None, Positional] = None
+    iteration: Annotated[ItemIteration | None, Positional] = None
     """A number, or release. The default is the newest iteration that has a log."""
     attempt: Annotated[int, Field(ge=1)] | None = None
     """Which attempt, as `ckptjobs history` numbers them. The default is the latest that has a log."""

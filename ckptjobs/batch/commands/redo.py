@@ -10,11 +10,11 @@ from ckptjobs.batch.rows import LIVE, Row
 from ckptjobs.batch.survey import Survey
 from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal, log
-from ckptjobs.core.options import IterationOption, Positional
+from ckptjobs.core.options import ItemIteration, Positional
 
 
 class Options(OnRun):
-    iteration: Annotated[IterationOption, Positional]
+    iteration: Annotated[ItemIteration, Positional]
     """A number, or release."""
     local: bool = False
     """Convert on this machine, as `run` does, and not on Slurm."""

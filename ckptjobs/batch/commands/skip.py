@@ -10,12 +10,12 @@ from ckptjobs.batch.rows import LIVE
 from ckptjobs.batch.survey import Survey
 from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.options import IterationOption, Positional
+from ckptjobs.core.options import ItemIteration, Positional
 from ckptjobs.core.receipt import Iteration
 
 
 class Options(OnRun):
-    iteration: Annotated[IterationOption | None, Positional] = None
+    iteration: Annotated[ItemIteration | None, Positional] = None
     """A number, or release. Leave it out for what is wrong with the run as a whole, such as a folder that is gone."""
 
 
