@@ -1,7 +1,9 @@
-"""Writes the pinned files of the first release, with that release's own code. They are never to be written again.
+"""Writes the pinned files of a release, with that release's own code. They are never to be written again.
 
 mkdir /tmp/first && git archive fd829e8 | tar -x -C /tmp/first
-PYTHONPATH=/tmp/first python -P tests/pinned/make.py
+PYTHONPATH=/tmp/first python -P tests/pinned/make.py first
+
+The second release is 2c2223c.
 """
 
 import inspect
@@ -9,6 +11,7 @@ import json
 import os
 import pickle
 import shutil
+import sys
 import tarfile
 from importlib import import_module
 from pathlib import Path
@@ -23,8 +26,9 @@ from tests.helpers import cli, ok, save_dcp, tiny_model
 from tests.qkv import saving as megatron_llm
 from tests.sat import saving as sat
 
-PINNED = Path(__file__).resolve().parent
-HOME = Path("/tmp/ckptjobs-first-release")
+RELEASE = sys.argv[1]
+PINNED = Path(__file__).resolve().parent / ("" if RELEASE == "first" else RELEASE)
+HOME = Path(f"/tmp/ckptjobs-{RELEASE}-release")
 MANIFEST = HOME / "nightly.yaml"
 FILE_TIME = 1_700_000_000
 
@@ -50,7 +54,20 @@ def save_inputs():
     (HOME / "runs/megatron/ckptjobs.json").unlink()
     sat.save_sat(HOME / "runs/sat", tp=2, model=sat.Model(heads=4, head=2, inner=16, vocabulary=12, layers=1))
     megatron_llm.save_megatron_llm(HOME / "runs/falcon", model=megatron_llm.Model(hidden=4, head=2, layers=1))
+    if RELEASE != "first":
+        save_inputs_of_later_jobs()
     set_modes_and_times()
+
+
+def save_inputs_of_later_jobs():
+    from tests.deepspeed.many_ranks import save_stage_3
+    from tests.migrate.saving import save_legacy_run, trained
+
+    llama(2).save_pretrained(HOME / "runs/trainer/checkpoint-2")
+    (HOME / "runs/trainer/checkpoint-2/trainer_state.json").write_text('{"global_step": 2}')
+    save_stage_3(llama(3).state_dict(), HOME / "runs/deepspeed", ranks=2)
+    save_legacy_run(*trained(llama(4)), HOME / "runs/adam")
+    save_dcp(llama(5).state_dict(), HOME / "teams/found-a/step_7")
 
 
 def convert_prune_and_skip():
@@ -78,6 +95,8 @@ def queue_tasks():
 def store():
     """The manifest, the ledger and the receipts as they are, and all else in one archive."""
     with tarfile.open(PINNED / "checkpoints.tar.xz", "w:xz") as archive:
+        for link in filter(Path.is_symlink, HOME.rglob("*")):
+            archive.add(link, link.relative_to(HOME))
         for path in sorted(filter(Path.is_file, HOME.rglob("*"))):
             name = path.relative_to(HOME)
             if path.name in ("nightly.yaml", "ledger.json", "ckptjobs.json"):
