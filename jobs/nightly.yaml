@@ -15,7 +15,7 @@ container: {runtime: apptainer, image: ckptjobs.sif}    # mounts follow from the
 defaults:                         # a run's own key replaces the default
   output: hf/{run}/{iteration:07d}
   keep: {last: 5, every: 20000}
-  after: [sbatch, eval.sbatch, "{output}"]
+  after: [sbatch, eval.sbatch, "{output}", "{results}"]
   on_failure: [./alert.sh, "{run}", "{iteration}", "{reason}"]
   max_age: 2d                     # `status` fails if no new output comes
 runs:

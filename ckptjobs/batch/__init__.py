@@ -2,8 +2,9 @@
 
 document, settings, template, manifest, editing    the user's file
 discovery, items, contents, provenance             what there is
-ledger, history, clock                             what is remembered
-rows, endings, judging, notices, strays, survey    the state of each item and run
+ledger, history, rollbacks, clock                  what is remembered
+rows, endings, judging, overdue, notices           the state of each item and run
+chains, strays, survey                             the state of a whole manifest
 attempts, slurm, submission, local, starting       starting items through submitit
 task, launch, container, worker, hooks             one item, on its node
 retention, keep, link, alerts                      what follows from the states

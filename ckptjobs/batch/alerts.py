@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ckptjobs.batch.ledger import Ledger, log_paths
 from ckptjobs.batch.manifest import Manifest, Run
-from ckptjobs.batch.rows import LIVE, Notice, Row
+from ckptjobs.batch.rows import LIVE, Notice, Row, brief
 from ckptjobs.batch.survey import Survey
 
 
@@ -31,7 +31,7 @@ def _mark(ledger: Ledger, about: Row | Notice, told: bool) -> None:
 
 
 def _of_row(row: Row, ledger: Ledger) -> Alert:
-    record, reason = row.record, row.verdict.reason
+    record, reason = row.record, brief(row.verdict.reason)
     if not (record.reason and reason.startswith(record.reason)):  # else the history has it as an attempt's end
         ledger.tell(row.item.key, row.state, reason)
     logs = log_paths(ledger.logs(record.batch), record.jobs)
@@ -44,7 +44,7 @@ def _of_notice(notice: Notice, survey: Survey) -> Alert:
     ledger.tell((notice.run, None, None), verdict.state, verdict.reason)
     run = survey.runs[notice.run].run if notice.run in survey.runs else ledger.manifest.runs[notice.run]
     blank = dict.fromkeys(["iteration", "target_tp", "output", "log"])
-    return Alert(run, notice, {**blank, "run": notice.run, "state": verdict.state, "reason": verdict.reason})
+    return Alert(run, notice, {**blank, "run": notice.run, "state": verdict.state, "reason": brief(verdict.reason)})
 
 
 def collect(survey: Survey) -> list[Alert]:

@@ -21,7 +21,7 @@ def new_batch() -> str:
 
 def only_after_is_left(row: Row) -> bool:
     published = row.published
-    return bool(published and published.attempt == row.record.attempt and not row.standing.stale)
+    return bool(published and published.attempt == row.record.attempt and not (row.standing.stale or row.awaits))
 
 
 def begin(row: Row, batch: str, lane: str) -> Record:
@@ -46,7 +46,7 @@ def begin(row: Row, batch: str, lane: str) -> Record:
 
 def turn_away(ledger: Ledger, rows: Iterable[Row], reason: str) -> None:
     """Note that these could not be submitted. They stay due, and fail `status` meanwhile."""
-    for row in rows:
+    for row in (row for row in rows if not row.awaits):
         record = begin(row, "", "")
         ledger.close(record, Note("interrupted", reason, record.failures))
 

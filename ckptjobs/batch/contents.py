@@ -7,7 +7,8 @@ they are the same: every weight file's checksum, or the CRC-32s that its writer 
 import os
 import re
 import stat
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,10 +19,9 @@ from ckptjobs.core import exits, receipt, storage
 from ckptjobs.core.streams import overlapped
 from ckptjobs.formats import zip_sums
 from ckptjobs.trainers import runs
+from ckptjobs.trainers.huggingface.file_names import WEIGHT_SUFFIXES
 from ckptjobs.trainers.save import Save
 
-WEIGHTS = re.compile(r".*\.(distcp|safetensors|pt|pth|bin|ckpt|gguf|h5|msgpack|onnx)")
-_DESCRIPTIONS = re.compile(r".*(\.metadata|config\.json|\.index\.json|metadata\.json|run_config\.yaml)")
 _SMALL = 256 << 10
 _SAMPLE = 16 << 10
 _DEEPEST = 4  # a universal checkpoint has TAG/zero/PARAMETER/fp32.pt
@@ -62,6 +62,31 @@ def sight(save: Save, *, whole: bool, known: Sighting | None = None) -> Sighting
     return replace(seen, contents=_of_save(save, whole))
 
 
+def parts(save: Save) -> dict[str, int]:
+    """How many files of each name the save has, with `#` for a number, so that a thousand ranks are one entry."""
+    return Counter(re.sub("[0-9]+", "#", name) for name in save.parts)
+
+
+def gained(save: Save, before: Mapping[str, int] | None) -> list[str]:
+    """What has been added since `parts` gave this. To delete the optimizer's files is no change."""
+    return [] if before is None else [name for name, count in parts(save).items() if count > before.get(name, 0)]
+
+
+def sample(save: Save) -> str:
+    """A digest of one weight file's name and size, and after a colon one of some of its bytes."""
+    path = save.first_weights
+    found = storage.status(path) if path else None
+    if not (path and found):
+        return ""
+    size, checksum = _samples(path, found.st_size)
+    return f"{digest(['' if save.is_file else path.name, size])[:8]}:{checksum[:16]}"
+
+
+def is_rewrite(sample: str, earlier: str) -> bool:
+    """A file of another size may be a copy that is not finished."""
+    return sample != earlier and sample.partition(":")[0] == earlier.partition(":")[0]
+
+
 def of_folders(variant: Variant) -> str:
     """Of the origin and the other inputs that options name. Its weights count in full only if the output gets some."""
     whole = bool(_TAKE_WEIGHTS & variant.options.keys())
@@ -74,14 +99,12 @@ def _of_folder(path: Path, whole: bool) -> str:
 
 
 def _of_save(save: Save, whole: bool) -> str:
-    def counts(name: str) -> bool:
-        return bool(WEIGHTS.fullmatch(name) or _DESCRIPTIONS.fullmatch(name))
-
     def is_part(name: str) -> bool:
         """A model's folder may hold the saves of its training."""
-        return not name.startswith(".") and (save.iteration is not None or runs.iteration_of(name) is None)
+        is_another_save = save.root is None and runs.iteration_of(name) is not None and not save.is_own_folder(name)
+        return not name.startswith(".") and not is_another_save
 
-    return _digest(lambda: _files(save.folder, counts, is_part), whole)
+    return _digest(lambda: _files(save.folder, save.identifies, is_part), whole)
 
 
 def _files(path: Path, counts: Callable[[str], bool], enters: Callable[[str], bool], depth: int = 0) -> _Files:
@@ -116,16 +139,24 @@ def _digest(listing: Callable[[], _Files], whole: bool) -> str:
         return ""
 
 
+def holds_weights(name: str) -> bool:
+    return name.rpartition(".")[2] in WEIGHT_SUFFIXES
+
+
 def _is_large(path: Path, size: int) -> bool:
-    return size > _SMALL and bool(WEIGHTS.fullmatch(path.name))
+    return size > _SMALL and holds_weights(path.name)
+
+
+def _samples(path: Path, size: int) -> tuple[int, str]:
+    if size <= _SMALL:
+        return size, xxh3_128_hexdigest(storage.read_bytes(path, size))
+    samples = (storage.read_bytes(path, _SAMPLE, start=start) for start in (0, size // 2, size - _SAMPLE))
+    return size, xxh3_128_hexdigest(b"".join(samples))
 
 
 def _outline(file: tuple[Path, int]) -> tuple[int, str]:
     path, size = file
-    if _is_large(path, size):
-        samples = (storage.read_bytes(path, _SAMPLE, start=start) for start in (0, size // 2, size - _SAMPLE))
-        return size, xxh3_128_hexdigest(b"".join(samples))
-    return size, xxh3_128_hexdigest(storage.read_bytes(path, size)) if size <= _SMALL else receipt.file_checksum(path)
+    return _samples(path, size) if size <= _SMALL or _is_large(path, size) else (size, receipt.file_checksum(path))
 
 
 def _checksum(path: Path) -> str:

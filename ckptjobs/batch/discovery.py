@@ -31,11 +31,12 @@ class Seen:
     """Why the run's folder cannot be read."""
     absent: bool = False
     """The trouble is that there is no such folder."""
+    tracked: int | None = None
 
 
 def _look(run: Run) -> Seen:
     try:
-        return Seen(run, items.sources(run))
+        return Seen(run, items.sources(run), tracked=items.tracked(run))
     except (Refusal, OSError) as error:
         return Seen(run, {}, Verdict.of(error), _is_absent(items.input_root(run)))
 

@@ -1,5 +1,6 @@
 """Which attempts are still alive, and how the others ended."""
 
+import os
 from collections.abc import Mapping
 
 from ckptjobs.batch import slurm
@@ -52,6 +53,9 @@ def _settle_on_slurm(ledger: Ledger, records: list[Record]) -> dict[Key, Verdict
             ledger.close(record, note)
         else:
             lost.append((record, note))
+    hidden = out_of_sight([record for record, _ in lost], queue)
+    live |= {key: Verdict("queued", f"as last known, because {why}") for key, why in hidden.items()}
+    lost = [(record, note) for record, note in lost if record.key not in hidden]
     forgotten = [record.jobs[-1] for record, _ in lost if record.jobs[-1] not in queue]
     if forgotten:
         queue |= slurm.history(ledger.manifest, forgotten)
@@ -60,11 +64,34 @@ def _settle_on_slurm(ledger: Ledger, records: list[Record]) -> dict[Key, Verdict
     return live
 
 
+def out_of_sight(records: list[Record], queue: Mapping[str, slurm.Job]) -> dict[Key, str]:
+    """Of attempts whose jobs are not seen alive, those that may be alive all the same, and why we cannot tell."""
+    found = {}
+    unlisted = [record for record in records if record.jobs[-1] not in queue and record.user is not None]
+    try:
+        site = slurm.site() if unlisted else None
+    except slurm.SlurmError as error:
+        return dict.fromkeys((record.key for record in unlisted), str(error))
+    for record in unlisted:
+        if site and site.cluster != record.cluster:
+            found[record.key] = f"its job is on the cluster {record.cluster}"
+        elif site and site.hides_jobs and os.getuid() not in (0, record.user):
+            found[record.key] = f"Slurm shows its job only to the user with the id {record.user}"
+    for record in records:
+        if queue.get(record.jobs[-1], slurm.Job("")).state == "REVOKED":
+            found[record.key] = "another cluster of the federation has taken its job"
+    return found
+
+
 def _in_queue(record: Record, queue: Mapping[str, slurm.Job]) -> Verdict | None:
     jobs = [queue[job] for job in record.jobs if job in queue and queue[job].alive]
     nodes = sorted({job.detail for job in jobs if not job.waiting})
     if nodes:
         return Verdict("running", f"on {', '.join(nodes)}")
+    stuck = [job for job in jobs if job.stuck and not (job.detail == "JobHeldUser" and (record.held or record.on_hold))]
+    if stuck:
+        fix = "Release it with `scontrol release`, or mend the manifest's `slurm` and use `ckptjobs cancel`."
+        return Verdict("queued", f"Slurm: {stuck[0].detail}, so the job will not start by itself. {fix}", alarm=True)
     if jobs:
         return Verdict("queued", "" if jobs[0].detail == "None" else f"Slurm: {jobs[0].detail}")
     return None

@@ -1,4 +1,4 @@
-"""`submit --dry-run`: each run's newest item planned for real, and the space that the outputs will take."""
+"""`--dry-run`: each run's newest item planned for real, and the space that the outputs will take."""
 
 import os
 import shutil
@@ -10,9 +10,10 @@ from functools import partial
 from pathlib import Path
 
 from ckptjobs import jobs
-from ckptjobs.batch import container, hooks, items, notices, provenance, report
+from ckptjobs.batch import container, hooks, items, notices, provenance, report, starting, submission, survey
 from ckptjobs.batch.items import Key
-from ckptjobs.batch.manifest import Run
+from ckptjobs.batch.ledger import Ledger
+from ckptjobs.batch.manifest import Manifest, Run
 from ckptjobs.batch.rows import Row
 from ckptjobs.batch.survey import Survey
 from ckptjobs.core import exits, storage
@@ -55,7 +56,7 @@ class Forecast:
     def _plan(self, row: Row, is_due: bool) -> None:
         """An output that is to stay as it is, such as one with results added, is not in the way."""
         item, kind = row.item, jobs.options_of(row.item.run.job)
-        if not row.has_source:  # only its `after` is left
+        if row.awaits or not row.has_source:  # its source is still to be written, or only its `after` is left
             return
         assert row.save
         output = item.output
@@ -65,14 +66,15 @@ class Forecast:
             provenance.require_free(item, row.published)
         values = {**item.variant.options, **{name: str(path) for name, path in item.variant.folders.items()}}
         values |= {kind.input_field: row.save.home, kind.output_field: output, kind.force_field: bool(row.published)}
+        values |= item.save_options(row.save)
         plans: list[Plan] = []
         jobs.run(item.run.job, kind.of(values | {"dry_run": True}), Context(tell=log.debug, foreseen=plans.append))
         self.sizes[item.series] = sum(file.size for plan in plans for file in plan.files)
 
-    def lines(self) -> list[str]:
+    def lines(self, idle: str) -> list[str]:
         here = os.getcwd()
         heading = ["item", "state", "source size", "output size", "output"]
-        found = [report.table([heading, *self._items(here)]) if self.due else "nothing to submit"]
+        found = [report.table([heading, *self._items(here)]) if self.due else idle]
         found += [f"{row.item}: `keep` would delete {row.item.output}" for row in self.survey.rows if row.surplus]
         steady = list(filter(None, map(self._steady_state, notices.series_of(self.survey.rows))))
         if steady:
@@ -129,6 +131,21 @@ class Forecast:
                 log.error("%s: %s.\nFree some space, or lower `keep`.", folder, cause)
                 self.status = max(self.status, exits.FAILED)
         return found
+
+
+def dry_run(manifest: Manifest, only: str | None, retry: bool, on_slurm: bool) -> int:
+    """Print the forecast, and give the exit status."""
+    seen = survey.take(Ledger(manifest), only)
+    due = seen.due(retry)
+    forecast = Forecast(seen, [*due, *seen.followers(due)])
+    names = seen.runs if only is None else seen.names_for(only)
+    forecast.try_out(one.run for name, one in seen.runs.items() if name in names)
+    print("\n".join(forecast.lines(idle="nothing to submit" if on_slurm else "nothing to convert")))
+    for script in submission.scripts(manifest, forecast.due) if on_slurm else ():
+        print(f"\n{script}")
+    report.complain(seen)
+    of_runs = {notice.verdict.state for notice in seen.notices if notice.alarming}
+    return max(forecast.status, starting.exit_status(of_runs))
 
 
 def _new_outputs(series: Sequence[Row], due: Container[Key]) -> int:

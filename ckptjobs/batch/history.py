@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,17 +61,37 @@ def _of_our_version(line: bytes, path: Path) -> object:
     return data
 
 
-def read(folder: Path, unwritten: Sequence[Event]) -> list[Event]:
-    """Oldest first. A command that was killed before it wrote the ledger leaves an attempt's end here twice."""
-    paths = [folder / name for name in storage.names(folder) if name.endswith(".jsonl") and not name.startswith(".")]
+def _months(folder: Path) -> list[Path]:
+    return [folder / name for name in storage.names(folder) if name.endswith(".jsonl") and not name.startswith(".")]
+
+
+def _events(path: Path, mentioning: bytes = b"") -> list[Event]:
+    """Lines that lack these bytes are not parsed."""
     adapter, events = TypeAdapter(Event), []
-    for path, data in zip(paths, overlapped(_bytes, paths), strict=True):
-        for number, line in enumerate(data.splitlines(), 1):
-            try:
-                events += [adapter.validate_python(_of_our_version(line, path))] if line.strip() else []
-            except (ValueError, KeyError, TypeError, RecursionError):
-                log.warning("%s, line %d: this is damaged, and is left out", path, number)
+    for number, line in enumerate(_bytes(path).splitlines(), 1):
+        try:
+            if mentioning in line and line.strip():
+                events.append(adapter.validate_python(_of_our_version(line, path)))
+        except (ValueError, KeyError, TypeError, RecursionError):
+            log.warning("%s, line %d: this is damaged, and is left out", path, number)
+    return events
+
+
+def in_order(events: Iterable[Event]) -> list[Event]:
+    """Oldest first. A command that was killed before it wrote the ledger leaves an attempt's end here twice."""
     distinct: dict[object, Event] = {}
-    for event in [*events, *unwritten]:
+    for event in events:
         distinct.setdefault((event.attempt, event.batch) if event.attempt else event, event)
     return sorted(distinct.values(), key=lambda event: event.time)
+
+
+def read(folder: Path, unwritten: Sequence[Event]) -> list[Event]:
+    written = [event for month in overlapped(_events, _months(folder)) for event in month]
+    return in_order([*written, *unwritten])
+
+
+def of_run(folder: Path, run: str, iteration: Iteration | None) -> Iterator[list[Event]]:
+    """Each month's events of the run, or of that iteration, from the newest month back."""
+    fields = {"run": run} if iteration is None else {"run": run, "iteration": iteration}
+    mention = json.dumps(fields)[1:-1].encode() + b","
+    return (_events(path, mention) for path in reversed(_months(folder)))

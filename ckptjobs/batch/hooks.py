@@ -3,11 +3,12 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 
+from ckptjobs.batch import slurm
 from ckptjobs.batch.launch import how_it_ended
 from ckptjobs.batch.manifest import Run
 from ckptjobs.batch.template import Template
@@ -21,12 +22,16 @@ _SCRIPT_RUNNERS = ("sbatch", "sh", "bash", "python", "python3")
 
 
 @contextmanager
-def outside_any_job() -> Iterator[None]:
-    """Hide this job's variables, which would confuse one that is started from here, but not the way to the cluster."""
+def outside_any_job(hidden: Container[str] = ()) -> Iterator[None]:
+    """Hide this job's variables, which would confuse one that is started from here.
+
+    The way to the cluster stays, and so do the user's defaults for `sbatch`, unless they are among the `hidden`.
+    """
     import submitit
 
     kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
     values = {name: os.environ[name] for name in kept if name in os.environ}
+    values |= {name: value for name, value in slurm.users_defaults().items() if name not in hidden}
     with submitit.helpers.clean_env():
         os.environ.update(values)
         yield

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from ckptjobs.core.cached import cached_property
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.streams import overlapped
-from ckptjobs.trainers import runs
+from ckptjobs.trainers import runs, trainer_state
 from ckptjobs.trainers.save import Save, order
 
 MOST_ITEMS = 100_000
@@ -53,6 +54,11 @@ class Item:
         return self.run.manifest.parent / self.spelt_output
 
     @property
+    def results(self) -> Path:
+        """Where evaluations write. ckptjobs never deletes it."""
+        return self.output.with_name(f"{self.output.name}.results")
+
+    @property
     def link(self) -> Path | None:
         return self.run.manifest.parent / self.run.link.fill(self.placeholders) if self.run.link else None
 
@@ -65,6 +71,10 @@ class Item:
         if self.run.input.uses("iteration"):
             return _named(input_of(self.run, self.iteration))
         return sources(self.run).get(self.iteration)
+
+    def save_options(self, save: Save) -> dict[str, object]:
+        """What a job must be told besides the save's folder: the final model may lie at the top, above other saves."""
+        return {"iteration": "final"} if "final" in self.run.words and save.home == self.run_folder else {}
 
     def basis(self, save: Save | None) -> str:
         """A digest of all that a user would change to mend a refusal or a failure."""
@@ -138,6 +148,8 @@ def sources(run: Run) -> dict[Iteration, Save]:
         paths = {at: input_of(run, at) for at in run.input.iterations(run.manifest.parent, {"run": run.name})}
         return dict(zip(paths, overlapped(lambda path: _named(path) or runs.at(path), paths.values()), strict=True))
     saves = runs.saves(root)
+    if run.words:
+        return {save.iteration: save for save in saves if save.iteration is not None} | _by_word(run, saves)
     if not saves or jobs.options_of(run.job).reads_a_model:
         lone = runs.at(root)
         if lone.finished or lone.iteration is not None:
@@ -146,10 +158,28 @@ def sources(run: Run) -> dict[Iteration, Save]:
     return {save.iteration: save for save in saves if save.iteration is not None}
 
 
+def _by_word(run: Run, saves: list[Save]) -> dict[Iteration, Save]:
+    """The best and the final save, once there are such."""
+    found: dict[Iteration, Save] = {}
+    for word in run.words:
+        with suppress(trainer_state.NotYet):
+            save = runs.best_or_final(input_root(run), word, saves)
+            found["release" if save.iteration is None else save.iteration] = save
+    return found
+
+
+def tracked(run: Run) -> int | None:
+    """The iteration that the run's tracker names. A tracker that cannot be read shows no rollback."""
+    with suppress(Refusal):
+        iteration = runs.tracked(input_root(run))
+        return iteration if isinstance(iteration, int) else None
+    return None
+
+
 def selected(run: Run, saves: Mapping[Iteration, Save]) -> set[Iteration]:
     """What the manifest asks for today. `latest` is the newest finished save, and those in progress after it."""
     if isinstance(run.iterations, frozenset):
-        return set(run.iterations)
+        return {*run.iterations, *(_by_word(run, runs.saves(input_root(run))) if run.words and saves else ())}
     if run.iterations != "latest":
         return set(admitted(run, saves))
     chosen: set[Iteration] = set()
@@ -162,7 +192,7 @@ def selected(run: Run, saves: Mapping[Iteration, Save]) -> set[Iteration]:
 
 def admitted(run: Run, iterations: Iterable[Iteration]) -> list[Iteration]:
     """Those that the manifest could have asked for on some day."""
-    return [at for at in iterations if isinstance(run.iterations, str) or at in run.iterations]
+    return [at for at in iterations if run.words or isinstance(run.iterations, str) or at in run.iterations]
 
 
 def require_own_outputs(items: Collection[Item]) -> None:

@@ -4,17 +4,20 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ckptjobs.batch import clock, contents, provenance
-from ckptjobs.batch.items import Item
+from ckptjobs.batch import contents, overdue, provenance
+from ckptjobs.batch.items import Item, Key, name_of
 from ckptjobs.batch.ledger import Record
 from ckptjobs.batch.manifest import Variant, digest
 from ckptjobs.batch.provenance import Damage, Published, Standing
-from ckptjobs.batch.rows import BAD, LIVE, Row, Verdict
-from ckptjobs.core import exits, storage
+from ckptjobs.batch.rollbacks import Rollback
+from ckptjobs.batch.rows import Row, Verdict
+from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.streams import overlapped
+from ckptjobs.trainers import runs, trainer_state
 from ckptjobs.trainers.save import Save, order
 
+_WAITING = Verdict("waiting")
 _GONE = "the output is gone"
 _WENT_WRONG = ("refused", "different", "failed")
 
@@ -29,7 +32,15 @@ class Case:
     """The manifest asks for it today, and not only once did."""
     newest: int
     """The run's newest finished iteration."""
-    superseded: bool = False
+    superseded: bool
+    rollback: Rollback
+    was_seen: bool
+    """Its save has been seen finished, while it was wanted."""
+    waiting_since: float | None
+    """When the oldest of the saves that it stands for was finished."""
+    is_chained: bool
+    awaits: Key | None
+    """The item of another run that is about to write its source."""
 
 
 def rows_of(cases: Sequence[Case]) -> list[Row]:
@@ -37,9 +48,11 @@ def rows_of(cases: Sequence[Case]) -> list[Row]:
     origin_now = _origins_once()
     rows = overlapped(lambda case: _row_of(case, origin_now), cases)
     last_known = {row.item.series: index for index, row in enumerate(rows) if row and _has_an_old_source(row)}
+    rolled_back = {row.item.series for row in rows if row and row.published and row.is_maybe_left_behind}
     for index, row in enumerate(rows):
-        if row and _is_pruned_and_rewritten(row) and index > last_known.get(row.item.series, -1):
-            # The saves after it are gone, so this is a rollback that wrote the same bytes, and no `touch`.
+        if not (row and row.item.series in rolled_back and _is_pruned_and_rewritten(row)):
+            continue
+        if index > last_known.get(row.item.series, -1):  # the run was rolled back, and wrote the same bytes again
             forgotten = replace(row.record, contents="", proof="")
             rows[index] = _row_of(replace(cases[index], record=forgotten), origin_now)
     return [row for row in rows if row]
@@ -69,9 +82,18 @@ def _origins_once() -> Callable[[Variant], str]:
 
 def _row_of(case: Case, origin_now: Callable[[Variant], str]) -> Row | None:
     """None if there is no longer anything to say of the item."""
-    item, save, known = case.item, case.save, case.wanted or case.record is not None
+    item, save, known = case.item, case.save, case.wanted or case.was_seen or case.record is not None
     record = case.record or Record(*item.key)
-    row = Row(item, save, None, Standing(record, None, Damage()), Verdict("waiting"), superseded=case.superseded)
+    row = Row(
+        item,
+        save,
+        None,
+        Standing(record, None, Damage()),
+        _WAITING,
+        superseded=case.superseded,
+        wanted=case.wanted,
+        rollback=case.rollback,
+    )
     try:
         if case.superseded:
             verdict = case.live or _superseded(record)
@@ -83,12 +105,16 @@ def _row_of(case: Case, origin_now: Callable[[Variant], str]) -> Row | None:
             verdict = _in_progress(row, case.live) if case.live else _judge(row, case)
         if verdict is None:
             return None
-        row = _held_to_max_age(replace(row, verdict=verdict))
+        row = replace(row, verdict=verdict, stuck=bool(case.live and case.live.alarm))
+        if case.awaits and verdict.state == "waiting":
+            row = replace(row, awaits=case.awaits)
+        elif verdict.state not in ("done", "pruned"):
+            row = overdue.checked(row, case.waiting_since, is_overtaken=order(item.iteration) < case.newest)
     except (Refusal, OSError) as error:
         if not known and exits.is_the_users_to_mend(error):  # the folder is someone else's
             return None
         row = replace(row, verdict=Verdict.of(error))
-    return replace(row, skipped=_is_accepted(row))
+    return replace(row, skipped=True) if is_accepted(row) else row
 
 
 def _standing(
@@ -132,7 +158,7 @@ def _after_touching(item: Item, save: Save | None, record: Record) -> Record:
     return replace(record, skipped=_skip_basis(item, save), basis=basis)
 
 
-def _is_accepted(row: Row) -> bool:
+def is_accepted(row: Row) -> bool:
     if not (row.record.skipped and row.verdict.is_bad):
         return False
     return not row.save or row.superseded or row.record.skipped == _skip_basis(row.item, row.save)
@@ -151,7 +177,7 @@ def _fault(row: Row) -> str:
 
 def _in_progress(row: Row, live: Verdict) -> Verdict:
     fault = _fault(row)
-    return replace(live, reason="; ".join(filter(None, [live.reason, fault])), alarm=bool(fault))
+    return replace(live, reason="; ".join(filter(None, [live.reason, fault])), alarm=live.alarm or bool(fault))
 
 
 def _judge(row: Row, case: Case) -> Verdict | None:
@@ -160,6 +186,8 @@ def _judge(row: Row, case: Case) -> Verdict | None:
     if published and not row.standing.stale:
         if published.attempt == record.attempt and record.owes_after and item.run.after and record.ending != "done":
             return _unfinished(item, record, "the output is published, but `after` has not run")
+        if case.awaits and published.own:
+            return Verdict("waiting", f"for {name_of(case.awaits)}")
         return Verdict("done", "" if published.own else f"made by {published.manifest}")
     if record.pruned and not published and not (case.wanted and _pruned_and_saved_again(row)):
         return Verdict("pruned")
@@ -167,15 +195,37 @@ def _judge(row: Row, case: Case) -> Verdict | None:
         return None
     if row.standing.damage.edited:
         return Verdict("refused", f"{fault}. Undo that, move the output away, or accept it with `ckptjobs skip`.")
+    if case.awaits:
+        provenance.require_free(item, published)
+        return Verdict("waiting", "; ".join(filter(None, [f"for {name_of(case.awaits)}", fault])), alarm=bool(fault))
     if not save:
-        return _without_source(row, case.newest)
+        return _without_source(row, case)
+    if not save.has_weights and case.was_seen and not save.is_begun:
+        return _without_source(row, case)
+    if trainer_state.NAME in save.names_at_home and order(item.iteration) > case.newest and not save.is_begun:
+        fix = "`ckptjobs inspect` says what it holds."
+        raise Refusal(save.home, "the Trainer has finished this save, but it has no weights that we know", fix)
     if not save.finished:
         reason = "the run's tracker has not reached it" if save.ahead else "the save is unfinished"
         return Verdict("waiting", f"{fault}, and {reason}" if fault else reason, alarm=bool(fault))
     provenance.require_free(item, published)
+    _require_one_meaning(row, save, case)
     if record.ending in _WENT_WRONG and record.basis == item.basis(save):
         return _unfinished(item, record, "")
     return _due(row)
+
+
+def _require_one_meaning(row: Row, save: Save, case: Case) -> None:
+    """Refuse where `convert` would, and where an older model might take the place of a newer one."""
+    item, later = row.item, row.standing.other_iteration
+    runs.require_no_twin(save)
+    if item.run.iterations != "latest" or not case.wanted or row.record.forced:
+        return
+    if not item.run.input.uses("iteration"):
+        runs.require_one_newest(item.run_folder)
+    if isinstance(later, int) and later > order(item.iteration) and not row.rollback.allows(item.iteration, later):
+        cause = f"it holds iteration {later}, and nothing shows that the run was rolled back to {item.iteration}"
+        raise Refusal(item.output, cause, "If it was, replace the output with `ckptjobs redo`.")
 
 
 def _due(row: Row) -> Verdict:
@@ -196,11 +246,13 @@ def _is_the_users_to_clear_away(case: Case) -> bool:
     return run.iterations == "latest" and not run.keep and not case.wanted and order(case.item.iteration) < case.newest
 
 
-def _without_source(row: Row, newest: int) -> Verdict:
+def _without_source(row: Row, case: Case) -> Verdict | None:
     record = row.record
     if fault := _fault(row):
         return Verdict("missed", f"{fault}, and its source is gone")
-    if not record.ending and order(row.item.iteration) >= newest:
+    if case.is_chained and not case.was_seen and record.ending in (None, "interrupted"):
+        return Verdict("waiting", "the run that it reads has no such output") if case.wanted else None
+    if not (record.ending or case.was_seen) and order(row.item.iteration) >= case.newest:
         return Verdict("waiting", "this iteration has not been saved yet")
     reasons = ["the source was deleted before it was converted", _last_attempt(record)]
     return Verdict("missed", "; ".join(filter(None, reasons)))
@@ -217,18 +269,3 @@ def _unfinished(item: Item, record: Record, otherwise: str) -> Verdict:
     if record.ending == "failed" and record.failures <= item.run.slurm.retries:
         return Verdict("failed", f"{record.reason} (it will be tried again)", "now")
     return Verdict("refused" if record.ending == "refused" else "failed", record.reason, "on --retry")
-
-
-def _held_to_max_age(row: Row) -> Row:
-    limit = row.item.run.max_age
-    if not limit or not row.save or row.state in ("done", "pruned", *BAD):
-        return row
-    since = row.record.began if row.state in LIVE else row.saved_at
-    if not since:
-        folder = storage.status(row.save.home)
-        since = folder.st_mtime if folder else clock.now()
-    if (age := clock.now() - since) <= limit:
-        return row
-    late = f"{row.state} for {clock.span(age)}, which is past `max_age`"
-    reason = f"{late}: {row.verdict.reason}" if row.verdict.reason else late
-    return replace(row, verdict=replace(row.verdict, reason=reason, alarm=True), stuck=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from ckptjobs.batch import contents, items, link, provenance
+from ckptjobs.batch import contents, items, judging, link, provenance, retention
 from ckptjobs.batch.ledger import Ledger
 from ckptjobs.batch.rows import Row, Verdict
 from ckptjobs.batch.survey import Survey
@@ -14,14 +14,16 @@ from ckptjobs.core import receipt, staging, storage
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.replace import Audit, Entries
 from ckptjobs.core.streams import overlapped
+from ckptjobs.trainers.save import order
 
 
 def _inputs(survey: Survey) -> set[Path]:
-    """Every folder that some run of the manifest reads, and the folders above those."""
+    """Every folder that some run of the manifest reads, and the folders above those. A chain looks after its own."""
     found = set()
     for run in (seen.run for seen in survey.runs.values()):
         found |= {items.input_root(run), *(folder for variant in run.variants for folder in variant.folders.values())}
-        if storage.is_dir(items.input_root(run)):
+        upstream = survey.upstreams.get(run.name)
+        if not (upstream and upstream.each) and storage.is_dir(items.input_root(run)):
             found |= {save.home for save in items.sources(run).values()}
     return {place for path in map(storage.real, found) for place in (path, *path.parents)}
 
@@ -35,12 +37,20 @@ def _going_on() -> Iterator[None]:
 
 
 def _spared(output: Path, why: str) -> Refusal:
-    return Refusal(output, f"`keep` does not delete this, because {why}", "It stays until you remove it yourself.")
+    fix = "Move your files out of it, or remove it yourself. An evaluation can write to {results}."
+    return Refusal(output, f"`keep` does not delete this, because {why}", fix)
 
 
 def _mark_pruned(ledger: Ledger, row: Row) -> None:
     record = replace(
-        row.record, pruned=True, pruned_source="none", contents="", proof="", had_output=False, pinned=False
+        row.record,
+        pruned=True,
+        pruned_source="none",
+        contents="",
+        proof="",
+        had_output=False,
+        pinned=False,
+        undeletable="",
     )
     if row.save:
         source = contents.sight(row.save, whole=False, known=row.standing.known)
@@ -73,10 +83,9 @@ def _delete(ledger: Ledger, row: Row, inputs: Callable[[], set[Path]]) -> bool:
             raise _spared(output, changes)
         return entries
 
-    if storage.is_link(output) or storage.real(output) in inputs():
-        raise _spared(output, "it is a link or the source of a run")
-    if link.leads_to(row.item):
-        raise _spared(output, f"{row.item.link} leads to it")
+    if storage.is_link(output) or storage.real(output) in inputs() or link.leads_to(row.item):
+        log.info("%s: `keep` leaves this, because it is a link, or a run reads it, or `link` leads to it", output)
+        return False
     with staging.staged(output, "prune") as stage:  # this puts back an output whose deletion was stopped early
         published = provenance.read(row.item)
         if not (published and published.own) or row.published not in (published, None):
@@ -89,18 +98,44 @@ def _delete(ledger: Ledger, row: Row, inputs: Callable[[], set[Path]]) -> bool:
     return True
 
 
+def _deleted(ledger: Ledger, row: Row, inputs: Callable[[], set[Path]]) -> Row:
+    """The row afterwards. An output that cannot be deleted fails `status` from now on."""
+    try:
+        if _delete(ledger, row, inputs):
+            return replace(row, published=None, verdict=Verdict("pruned"), surplus=False)
+    except (Refusal, OSError) as error:
+        log.warning("%s", error)
+        said = Verdict.of(error).reason
+        record = replace(row.record, undeletable=said if "`keep`" in said else f"`keep` cannot delete it: {said}")
+        if storage.exists(row.item.output):
+            ledger.put(record)
+        if not row.verdict.is_bad:
+            row = replace(row, standing=replace(row.standing, record=record), verdict=Verdict(row.state))
+            row = retention.explained(row, reader=None)
+            return replace(row, skipped=judging.is_accepted(row))
+    return row
+
+
+def _is_given_up(row: Row, newest_done: int) -> bool:
+    """No job will come for it by itself. A machine's failure keeps its finished files until a later item is done."""
+    if row.state in ("failed", "missed") and row.verdict.start != "now" and row.item.run.output.uses("iteration"):
+        return row.skipped or order(row.item.iteration) < newest_done
+    return row.state == "pruned" or (row.state == "missed" and row.skipped)
+
+
 def prune(survey: Survey) -> None:
     """The survey's ledger must be locked."""
     ledger = survey.ledger
     inputs = cache(lambda: _inputs(survey))
-    given_up = [row for row in survey.rows if row.given_up]
+    newest_done = {row.item.series: order(row.item.iteration) for row in survey.rows if row.state == "done"}
+    given_up = [row for row in survey.rows if _is_given_up(row, newest_done.get(row.item.series, -1))]
     untidy = {row.item.key for row, left in zip(given_up, overlapped(_has_leftovers, given_up), strict=True) if left}
     for index, row in enumerate(survey.rows):
         with _going_on():
             if row.state == "pruned" and _is_not_noted(row):
                 _mark_pruned(ledger, row)
-            if row.surplus and _delete(ledger, row, inputs):
-                survey.rows[index] = row = replace(row, published=None, verdict=Verdict("pruned"), surplus=False)
+            if row.surplus:
+                survey.rows[index] = row = _deleted(ledger, row, inputs)
             elif row.item.key in untidy:
                 log.info("%s: clearing away what a stopped job left", row.item)
                 _clear_leftovers(ledger, row, inputs)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 from dataclasses import dataclass
@@ -18,6 +19,12 @@ from ckptjobs.batch.ledger import Ending
 from ckptjobs.core import interpreter, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.trainers.save import Save
+
+PREEMPTED = "Slurm stopped the conversion, as it does when it preempts a job"
+
+
+def _only_stopped(reports: dict[Ending, str]) -> bool:
+    return all(reason.startswith("stopped by SIGTERM") for reason in reports.values())
 
 
 def how_it_ended(status: int) -> str:
@@ -69,6 +76,8 @@ class Launch:
                 child.terminate()
                 child.communicate()
                 raise
+        if self._is_a_step and child.returncode == 128 + signal.SIGTERM and _only_stopped(reports):
+            return "failed", PREEMPTED
         for worst in ("refused", "different", "failed"):
             if worst in reports:
                 return worst, reports[worst]
@@ -79,6 +88,12 @@ class Launch:
     @property
     def _ranks(self) -> int:
         return self.item.run.slurm.ranks if self.on_slurm else 1
+
+    @property
+    def _is_a_step(self) -> bool:
+        """With `GraceTime`, Slurm signals a preempted job's steps long before it signals the job's script."""
+        box = self.item.run.container
+        return self._ranks > 1 or bool(box and box.runtime == "pyxis")
 
     @property
     def _home(self) -> Path:
@@ -99,7 +114,8 @@ class Launch:
         return worker.Order(
             job=run.job,
             options={**item.variant.options, **{name: str(path) for name, path in paths.items()}}
-            | {kind.force_field: self.replacing},
+            | {kind.force_field: self.replacing}
+            | item.save_options(self.save),
             batch=provenance.stamp(item, self.save, self.attempt, digest, self.source),
             share=None if self.share is None else (self.share, run.slurm.tasks),
             verify=run.verify.model_dump() if run.verify else None,
@@ -122,7 +138,7 @@ class Launch:
         """The words that start Python where the conversion runs."""
         item, box, root = self.item, self.item.run.container, self.save.root
         words = []
-        if self._ranks > 1 or (box and box.runtime == "pyxis"):
+        if self._is_a_step:
             words = ["srun", "--export=ALL", "--kill-on-bad-exit=1", f"--ntasks={self._ranks}"]
             words.append(f"--cpus-per-task={item.run.slurm.cpus}")  # srun does not inherit this
         if not box:

@@ -8,7 +8,7 @@ STATE_DIR/MANIFEST/
     live/          a claim for each attempt that `ckptjobs run` is making
     logs/BATCH/    submitit's files, and the note in which each job says how it ended
 
-Jobs never write the ledger, so a node needs no lock, and `status` needs none either.
+Jobs never write the ledger, so a node needs no lock, and `status` never waits for one.
 """
 
 import json
@@ -18,6 +18,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,7 +31,7 @@ from ckptjobs.batch.items import Key
 from ckptjobs.batch.manifest import Manifest
 from ckptjobs.core import storage
 from ckptjobs.core.claim import Claim
-from ckptjobs.core.errors import Refusal
+from ckptjobs.core.errors import Busy, Refusal
 from ckptjobs.core.receipt import Iteration
 
 VERSION = 1
@@ -91,6 +92,8 @@ class Record:
     """A digest of the Slurm settings; empty for `ckptjobs run`. Jobs in one lane share a `max_parallel`."""
     held: bool = False
     """Slurm has the jobs, but has not yet been told to let them start."""
+    on_hold: bool = False
+    """The manifest asks for a hold, which is the user's to lift."""
     owes_after: bool = False
     ending: Ending | None = None
     reason: str = ""
@@ -121,6 +124,11 @@ class Record:
     """`redo` asked for it although `keep` has no place for it."""
     alerted: str = ""
     """The state of which the history and `on_failure` have been told."""
+    undeletable: str = ""
+    """Why `keep` could not delete the output."""
+    user: int | None = None
+    cluster: str = ""
+    """Who submitted the jobs, and where. Others may be unable to see them."""
 
     @property
     def key(self) -> Key:
@@ -129,6 +137,10 @@ class Record:
     @property
     def open(self) -> bool:
         return bool(self.attempt) and not self.ending
+
+    @property
+    def was_tried(self) -> bool:
+        return bool(self.attempt or self.ending or self.skipped)
 
     @property
     def made_output(self) -> bool:
@@ -175,7 +187,27 @@ class RunRecord:
     """These two hold the tokens of notices."""
 
 
-def _stored(record: Record | RunRecord) -> dict[str, Any]:
+@dataclass(frozen=True)
+class SaveRecord:
+    """A finished save that a run has had. It is remembered after the trainer has deleted it."""
+
+    iteration: int
+    input: str
+    """A digest of the `input` that it was found under."""
+    fingerprint: str = ""
+    samples: tuple[str, ...] = ()
+    """`contents.sample` of each save that the iteration has had."""
+    saved_at: float = 0
+    seen_at: float = 0
+    wanted: bool = False
+    """The manifest asks for it, and it has not been converted."""
+    left_behind: bool = False
+    """A lower iteration was saved after it."""
+    shown_by: int | None = None
+    """That iteration, if it is sure that the run was rolled back."""
+
+
+def _stored(record: Record | RunRecord | SaveRecord) -> dict[str, Any]:
     values = vars(record)
     return {field.name: values[field.name] for field in fields(record) if values[field.name] != field.default}
 
@@ -210,20 +242,36 @@ class Ledger:
         self.runs: dict[str, RunRecord] = {}
         self.strays: dict[str, Record] = {}
         """Outputs that the manifest made and no longer names, by `Record.output`."""
+        self.saves: dict[str, dict[int, SaveRecord]] = {}
+        """By run and iteration. A run's table is replaced, and never changed."""
         self._events: list[Event] = []
         self._read()
-        self._saved = self._state()
+        self._saved, self._saves_as_read = self._state(), dict(self.saves)
         self._date_old_attempts()
 
     @classmethod
     @contextmanager
-    def locked(cls, manifest: Manifest) -> Iterator["Ledger"]:
+    def locked(cls, manifest: Manifest, patience: float = _PATIENCE) -> Iterator["Ledger"]:
         """The ledger, for writing. It is saved at the end of the block, unless the block raises."""
-        with Claim(manifest.state / "lock", manifest.path, patience=_PATIENCE) as claim:
+        with Claim(manifest.state / "lock", manifest.path, patience=patience) as claim:
             ledger = cls(manifest)
             ledger._claim = claim
             yield ledger
             ledger.save()
+
+    def remember_saves(self) -> None:
+        """Store the saves that this unlocked ledger has seen, and nothing else.
+
+        Only the owner writes, and not while another command has the lock: that one sees the saves too.
+        """
+        if self.saves == self._saves_as_read:
+            return
+        with suppress(Busy, OSError):
+            home = storage.status(self.manifest.state) or storage.status(self.manifest.path)
+            if home and home.st_uid == os.getuid():
+                with Ledger.locked(self.manifest, patience=0) as stored:
+                    if stored.saves == self._saves_as_read:
+                        stored.saves = self.saves
 
     def logs(self, batch: str) -> Path:
         return self.manifest.state / "logs" / batch
@@ -252,8 +300,13 @@ class Ledger:
     def events(self) -> list[Event]:
         return history.read(self._history, self._events)
 
+    def attempts_by_month(self, run: str, iteration: Iteration | None) -> Iterator[list[Event]]:
+        """A run's, or one iteration's. The newest month comes first, and a month is read only when it is asked for."""
+        for events in chain([self._events], history.of_run(self._history, run, iteration)):
+            yield [one for one in events if one.attempt and one.run == run and iteration in (None, one.iteration)]
+
     def _state(self) -> tuple[object, ...]:
-        return dict(self.records), dict(self.runs), dict(self.strays)
+        return dict(self.records), dict(self.runs), dict(self.strays), dict(self.saves)
 
     def save(self) -> None:
         assert self._claim, "only a locked ledger is written"
@@ -270,6 +323,7 @@ class Ledger:
             stored |= {
                 "runs": list(map(_stored, self.runs.values())),
                 "strays": list(map(_stored, self.strays.values())),
+                "saves": {run: list(map(_stored, saves.values())) for run, saves in self.saves.items()},
             }
             rewrite(self._path, json.dumps(stored).encode())
             self._saved = self._state()
@@ -293,6 +347,8 @@ class Ledger:
             self.put(*records.validate_python(data["items"]))
             self.strays = {record.output: record for record in records.validate_python(data.get("strays", []))}
             self.runs = {run.run: run for run in TypeAdapter(list[RunRecord]).validate_python(data.get("runs", []))}
+            saves = TypeAdapter(dict[str, list[SaveRecord]]).validate_python(data.get("saves", {}))
+            self.saves = {run: {save.iteration: save for save in found} for run, found in saves.items()}
         except FileNotFoundError:
             storage.require_no_dangling_link(self.manifest.state)
             return

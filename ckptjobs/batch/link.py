@@ -5,12 +5,11 @@ import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
 from pathlib import Path
 
-from ckptjobs.batch import provenance
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.manifest import digest
+from ckptjobs.batch.rollbacks import Rollback
 from ckptjobs.batch.rows import Row
 from ckptjobs.core import storage
 from ckptjobs.core.claim import Claim
@@ -22,13 +21,16 @@ _PATIENCE = 120
 
 def newest(series: Sequence[Row]) -> Row | None:
     """The sound output of the highest iteration that no rollback has left behind. Rows are in ascending order."""
-    found, last_save = None, -inf
-    for row in series:
-        if row.is_sound and row.published and (row.has_source or row.published.made_at >= last_save):
-            found = row
-        if row.saved_at and (row.has_source or row.published or row.is_lost):
-            last_save = max(last_save, row.saved_at)
-    return found
+    sound = [row for row in series if row.is_sound]
+    if not sound:
+        return None
+    highest = sound[-1]
+    current = next((row for row in reversed(sound) if not row.is_maybe_left_behind), highest)
+    later = [row for row in sound if order(row.item.iteration) > order(current.item.iteration)]
+    staying = [
+        row for row in later if row.has_source or not row.rollback.allows(current.item.iteration, row.item.iteration)
+    ]
+    return staying[-1] if staying else current
 
 
 def _place(path: Path) -> Path:
@@ -55,28 +57,30 @@ def _item_at(like: Item, output: Path) -> Item | None:
     return next((other for other in others if _place(other.output) == output), None)
 
 
-def is_behind(item: Item, saved_at: float | None) -> bool:
+def is_behind(item: Item, rollback: Rollback) -> bool:
     """Whether the link should lead to this item. A lower iteration is the newer one only after a rollback."""
     assert item.link
     now = target(item.link)
     if now == _place(item.output):
         return False
     held = _item_at(item, now) if now else None
-    if held is None or order(held.iteration) < order(item.iteration):
+    if held is None:
         return True
-    save = held.locate() if saved_at and storage.exists(held.run_folder) else None
-    if not saved_at or (save and save.finished):
+    if order(held.iteration) < order(item.iteration):
+        save = item.locate() if item.iteration in rollback.possible and storage.exists(item.run_folder) else None
+        return item.iteration not in rollback.possible or bool(save and save.finished)
+    if not rollback.allows(item.iteration, held.iteration):
         return False
-    published = provenance.read(held)
-    return saved_at > (published.made_at if published else storage.retried(item.link.lstat).st_mtime)
+    save = held.locate() if storage.exists(held.run_folder) else None
+    return not (save and save.finished)
 
 
-def advance(item: Item, saved_at: float | None, state: Path) -> bool:
+def advance(item: Item, rollback: Rollback, state: Path) -> bool:
     """Switch the link to this item if it is behind. Jobs that end together take turns."""
     link = item.link
     assert link
     with Claim(state / "links" / digest(item.series), link, patience=_PATIENCE):
-        if not is_behind(item, saved_at):
+        if not is_behind(item, rollback):
             return False
         storage.make_folder(link.parent)
         draft = link.with_name(f".{link.name}.{uuid.uuid4().hex[:8]}")

@@ -44,7 +44,7 @@ def converting(ledger: Ledger, row: Row) -> Iterator[None]:
         ledger.put(record)
         ledger.save()
         with outside_any_job(), _interruptible_children():
-            job = executor.submit(Task(row.item, record, logs, live=ledger.live))
+            job = executor.submit(Task(row.item, record, logs, live=ledger.live, rollback=row.rollback))
         try:
             ledger.put(replace(record, jobs=(job.job_id,)))
             yield

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from xxhash import xxh3_64_hexdigest
 
@@ -18,7 +18,7 @@ from ckptjobs.batch.settings import Container, Keep, Range, Slurm, Verify
 from ckptjobs.batch.template import Template
 from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.options import JobOptions
+from ckptjobs.core.options import BestOrFinal, JobOptions
 from ckptjobs.core.receipt import Iteration
 
 VERSION = "1"
@@ -35,6 +35,7 @@ _ORIGINS = ("origin_hf_dir", "hf_checkpoint")
 _PLACEHOLDERS = ("run", "iteration", "target_tp")
 
 Selection = Literal["latest", "all"] | Range | frozenset[Iteration]
+_LATEST: tuple[Selection, tuple[BestOrFinal, ...]] = ("latest", ())
 
 
 def digest(value: object) -> str:
@@ -79,6 +80,8 @@ class Run:
     finished: bool = False
     entry: str = ""
     """The name of the pattern that found it, if one did."""
+    words: tuple[BestOrFinal, ...] = ()
+    """The saves that `iterations` names by these words. They come on top of those that it lists by number."""
 
     @property
     def is_pattern(self) -> bool:
@@ -183,6 +186,7 @@ def _run(name: str, node: Node, defaults: Mapping[str, Node], slurm: Slurm, cont
             raise own["target_tp"].refuse(f"{job} has no target_tp here", fix)
         del keys["target_tp"]
     variants = _variants(job, options, keys.get("target_tp"))
+    iterations, words = _selection(keys["iterations"]) if "iterations" in keys else _LATEST
     names = _PLACEHOLDERS if variants[0].target_tp else _PLACEHOLDERS[:2]
     run = Run(
         name=name,
@@ -191,12 +195,13 @@ def _run(name: str, node: Node, defaults: Mapping[str, Node], slurm: Slurm, cont
         job=job,
         input=Template.parse(keys["input"], keys["input"].path(), _PLACEHOLDERS[:2]),
         output=Template.parse(keys["output"], keys["output"].path(), names),
-        iterations=_selection(keys["iterations"]) if "iterations" in keys else "latest",
+        iterations=iterations,
+        words=words,
         variants=variants,
         slurm=_slurm(job, slurm, keys.get("slurm"), is_own="slurm" in own),
         container=container,
         keep=_keep(keys["keep"]) if "keep" in keys else None,
-        after=_command(keys["after"], (*names, "output")) if "after" in keys else (),
+        after=_command(keys["after"], (*names, "output", "results")) if "after" in keys else (),
         verify=_verify(keys["verify"]) if "verify" in keys else None,
     )
     run = _watched(run, keys, names)
@@ -220,7 +225,11 @@ def _require_separate_outputs(run: Run, keys: Mapping[str, Node]) -> None:
     name, variants = run.name, run.variants
     if run.is_pattern:
         _require_usable_pattern(run, keys)
-    one = run.iterations == "latest" or (isinstance(run.iterations, frozenset) and len(run.iterations) == 1)
+    if run.words and run.input.uses("iteration"):
+        cause = f"only the folder of a Trainer's run says which save is the {run.words[0]}"
+        raise keys["iterations"].refuse(cause, "Name that folder as the `input`, without {iteration}.")
+    listed = len(run.iterations) + len(run.words) if isinstance(run.iterations, frozenset) else None
+    one = run.iterations == "latest" or listed == 1
     for placeholder, varies in (("iteration", not one), ("target_tp", len(variants) > 1)):
         if varies and not run.output.uses(placeholder):
             cause = f"several items of the run {name!r} would have one output"
@@ -253,25 +262,30 @@ def _truth(node: Node, allowed: str) -> bool:
     return node.value.lower() in ("true", "yes")
 
 
-def _selection(node: Node) -> Selection:
-    if node.value == "latest":
-        return "latest"
-    if node.value == "all":
-        return "all"
+def _selection(node: Node) -> tuple[Selection, tuple[BestOrFinal, ...]]:
+    if _word(node) == "latest":
+        return _LATEST
+    if _word(node) == "all":
+        return "all", ()
     if isinstance(node.value, dict):
-        return node.typed(Range)
+        return node.typed(Range), ()
     chosen: set[Iteration] = set()
-    for entry in _one_or_more(node):
-        if entry.value == "release":
+    words = tuple(word for word in get_args(BestOrFinal) if word in map(_word, _one_or_more(node)))
+    for entry in (entry for entry in _one_or_more(node) if _word(entry) not in words):
+        if _word(entry) == "release":
             chosen.add("release")
         elif isinstance(entry.value, str) and re.fullmatch(r"[0-9]{1,18}", entry.value):
             chosen.add(int(entry.value))
         else:
-            fix = "Write latest, all, a list such as [500, release], or {every: 2000, from: 10000}."
+            fix = "Write latest, all, best, final, a list such as [500, release], or {every: 2000, from: 10000}."
             raise entry.refuse(f"{entry.plain()!r:.100} is no iteration", fix)
     if len(chosen) > 1 and 0 in chosen and any(re.fullmatch("00+", str(e.value)) for e in _one_or_more(node)[1:]):
         raise node.refuse("this list seems to have a comma inside a number", "Write 10000, not 10,000.")
-    return frozenset(chosen)
+    return frozenset(chosen), words
+
+
+def _word(node: Node) -> str | None:
+    return node.value.lower() if isinstance(node.value, str) else None
 
 
 def _one_or_more(node: Node) -> list[Node]:

@@ -10,6 +10,7 @@ from ckptjobs.batch.manifest import Run, digest
 from ckptjobs.batch.rows import LIVE, Notice, Row, Verdict
 from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal
+from ckptjobs.trainers import runs
 
 _IF_OVER = "If the run is over, set `finished: true` for it, or accept this with `ckptjobs skip MANIFEST RUN`."
 
@@ -21,12 +22,19 @@ def series_of(rows: Sequence[Row]) -> list[list[Row]]:
     return list(found.values())
 
 
-def of_run(ledger: Ledger, seen: Seen, rows: Sequence[Row]) -> list[Notice]:
+def of_run(ledger: Ledger, seen: Seen, rows: Sequence[Row], upstream: Run | None) -> list[Notice]:
+    """`upstream` is the run whose outputs this one reads. It is the one to report that they are gone."""
     run = seen.run
-    about_input = _about_input(seen, rows)
+    if upstream and (seen.absent or not seen.trouble):
+        waiting = Verdict("waiting", f"for an output of {upstream.name}")
+        about_input = None if rows else Notice(run.name, digest(["input", run.input.pieces]), waiting)
+    else:
+        about_input = _about_input(seen, rows)
     found = [about_input] if about_input else []
     if run.max_age and not run.finished and not (about_input and about_input.verdict.is_bad):
         found = [notice for notice in [_about_age(ledger, run, rows)] if notice] or found
+    if not seen.trouble:
+        found += _about_other_saves(seen, rows)
     for series in series_of(rows) if run.link else ():
         found += _about_link(series)
     return found
@@ -46,6 +54,24 @@ def _about_input(seen: Seen, rows: Sequence[Row]) -> Notice | None:
     if had_saves and not seen.saves:
         return Notice(run.name, token, Verdict("refused", f"{root}: it no longer holds a save. {_IF_OVER}"))
     return None if rows else Notice(run.name, token, Verdict("waiting", f"no iteration to convert yet in {root}"))
+
+
+def _about_other_saves(seen: Seen, rows: Sequence[Row]) -> Iterator[Notice]:
+    """What may be the run's newest model is no item, and `convert` would refuse the run for it."""
+    run, root = seen.run, items.input_root(seen.run)
+    if run.input.uses("iteration") or isinstance(run.iterations, frozenset):
+        return
+    try:
+        is_single_files = not seen.saves or any(save.home.suffix == ".ckpt" for save in seen.saves.values())
+        for path in runs.cut_short_without_number(root) if is_single_files else ():
+            if clock.now() - runs.last_written(path) > runs.WRITTEN_WITHIN:
+                raise Refusal(
+                    path, "this save is cut short, and is no longer being written", "Restore it, or remove it."
+                )
+        if run.iterations == "latest" and any(row.wanted and row.has_source and row.state == "done" for row in rows):
+            runs.require_one_newest(root)
+    except (Refusal, OSError) as error:
+        yield Notice(run.name, digest(str(error)), Verdict.of(error))
 
 
 def _about_age(ledger: Ledger, run: Run, rows: Sequence[Row]) -> Notice | None:
@@ -80,7 +106,7 @@ def _about_link(series: Sequence[Row]) -> Iterator[Notice]:
     row = newest or series[0]
     try:
         target = link.target(place)
-        if newest and link.is_behind(newest.item, newest.saved_at):
+        if newest and link.is_behind(newest.item, newest.rollback):
             reason = f"{place} does not lead to {newest.item.output} yet"
         elif target and not storage.exists(target):
             reason = f"{place} leads to {target}, which is gone. Remove the link to let it go back to an older output."

@@ -30,6 +30,7 @@ def stamp(
         **item.placeholders,
         "source_fingerprint": save.fingerprint,
         "source_contents": source.contents,
+        "source_parts": contents.parts(save),
         "source_saved_at": source.saved_at,
         "options_digest": item.variant.digest,
         "placeless_digest": item.variant.placeless,
@@ -56,6 +57,8 @@ class Published:
     source: Sighting
     made_at: float
     sizes: Mapping[str, int]
+    parts: Mapping[str, int] | None
+    """`contents.parts` of the source."""
 
 
 def _is_gone(manifest: Path) -> bool:
@@ -81,14 +84,16 @@ def read_at(output: Path, reader: Path) -> Published | None:
         batch.get("manifest_from_output") == os.path.relpath(reader, output) and _is_gone(Path(manifest))
     )
     saved_at, began = (batch.get(key) for key in ("source_saved_at", "began"))
-    if not all(isinstance(time, int | float | None) for time in (saved_at, began)):
+    parts = batch.get("source_parts")
+    has_counts = parts is None or (isinstance(parts, dict) and all(type(count) is int for count in parts.values()))
+    if not has_counts or not all(isinstance(time, int | float | None) for time in (saved_at, began)):
         raise Corrupt(output / receipt.NAME, "this receipt is damaged", "Move the output away.")
     keys = ("run", "iteration", "options_digest", "placeless_digest", "origin_contents", "attempt")
     run, iteration, options, placeless, origin, attempt = map(batch.get, keys)
     source = Sighting(str(batch.get("source_fingerprint")), str(batch.get("source_contents") or ""), saved_at)
     made_at = min(file.st_mtime, began or file.st_mtime)  # `touch` moves the file's time
     sizes = {name: entry["size"] for name, entry in found.files.items()}
-    return Published(manifest, own, run, iteration, options, placeless, origin, attempt, source, made_at, sizes)
+    return Published(manifest, own, run, iteration, options, placeless, origin, attempt, source, made_at, sizes, parts)
 
 
 def require_free(item: Item, published: Published | None) -> None:
@@ -124,7 +129,7 @@ def _damage(output: Path, published: Published) -> Damage:
         if now is None:
             missing.append(name)
         elif now != published.sizes[name]:
-            is_cut = not now or (contents.WEIGHTS.fullmatch(name) and now < published.sizes[name])
+            is_cut = not now or (contents.holds_weights(name) and now < published.sizes[name])
             (cut_short if is_cut else edited).append(name)
     return Damage(tuple(missing), tuple(cut_short), tuple(edited))
 
@@ -153,12 +158,16 @@ class Standing:
     other_iteration: object = None
     """That of a fixed output, if it is not the item's."""
     forced: bool = False
+    gained: tuple[str, ...] = ()
+    """The files that the source did not have when it was converted."""
 
     @property
     def fault(self) -> str:
         """Why the output must not be used as it is, or nothing. An output outlives its source."""
         if str(self.damage):
             return str(self.damage)
+        if self.gained:
+            return f"the source has gained {some(self.gained, 3)}"
         if self.saved_again:
             return "the source was saved again"
         return "the options changed" if self.other_options else ""
@@ -180,7 +189,8 @@ def standing(
 ) -> Standing:
     same_iteration = published if published and published.iteration == item.iteration else None
     known = None
-    if save and save.has_weights:
+    gained = contents.gained(save, same_iteration.parts) if save and same_iteration else []
+    if save and save.has_weights and not gained:
         earlier = dict.fromkeys([same_iteration.source if same_iteration else None, record.source])
         known = next((seen for seen in earlier if seen and seen.is_of(save, record.proof)), None)
         record = replace(record, proof=known.proof(save)) if known else record
@@ -196,6 +206,7 @@ def standing(
         found,
         record=record,
         saved_again=known != same_iteration.source,
+        gained=tuple(gained),
         other_options=not same_options,
         forced=record.forced and same_iteration.attempt != record.attempt,
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptjobs.batch import clock, strays
 from ckptjobs.batch.ledger import Record, log_paths
-from ckptjobs.batch.rows import Notice, Row
+from ckptjobs.batch.rows import Notice, Row, brief
 from ckptjobs.batch.survey import Survey
 from ckptjobs.core.errors import log
 
@@ -18,7 +18,7 @@ _STRAY = "the manifest no longer names this output, so `keep` never deletes it"
 
 
 def _said(one: Row | Notice) -> dict[str, Any]:
-    reason = ("skipped: " if one.skipped else "") + one.verdict.reason
+    reason = ("skipped: " if one.skipped else "") + brief(one.verdict.reason)
     return {"state": one.verdict.state, "reason": reason or None, "alarm": one.alarming}
 
 
@@ -82,7 +82,7 @@ def complain(survey: Survey) -> None:
     """Say what is wrong with each run and item that needs its user."""
     for notice in survey.notices:
         if notice.alarming:
-            log.error("%s: %s: %s", notice.run, notice.verdict.state, notice.verdict.reason)
+            log.error("%s: %s: %s", notice.run, notice.verdict.state, brief(notice.verdict.reason))
     for row in survey.rows:
         if row.alarming:
-            log.error("%s: %s: %s", row.item, row.state, row.verdict.reason)
+            log.error("%s: %s: %s", row.item, row.state, brief(row.verdict.reason))

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ckptjobs.batch.items import Item
+from ckptjobs.batch.items import Item, Key
 from ckptjobs.batch.ledger import Record
 from ckptjobs.batch.provenance import Published, Standing
+from ckptjobs.batch.rollbacks import NO_ROLLBACK, Rollback
 from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal
 from ckptjobs.trainers.save import Save
@@ -16,6 +17,13 @@ State = Literal[
 ]  # fmt: skip
 BAD = ("failed", "refused", "missed")
 LIVE = ("queued", "running")
+_LONGEST_REASON = 600
+
+
+def brief(reason: str) -> str:
+    """The log has all of a long reason. Its beginning names the file, and its end the fix."""
+    third = _LONGEST_REASON // 3
+    return reason if len(reason) <= _LONGEST_REASON else f"{reason[: 2 * third - 5]} ... {reason[-third:]}"
 
 
 @dataclass(frozen=True)
@@ -48,9 +56,14 @@ class Row:
     displaced: bool = False
     """`keep` has no place for it, or soon will have none."""
     stuck: bool = False
-    """It has been on its way for longer than `max_age`."""
+    """It is on its way, but will not arrive: Slurm holds its job, or it is past `max_age`."""
     superseded: bool = False
     """Its output is a fixed one, which is now another iteration's to fill."""
+    wanted: bool = False
+    """The manifest asks for it today, and not only once did."""
+    awaits: Key | None = None
+    """The item of another run that is about to write its source."""
+    rollback: Rollback = NO_ROLLBACK
 
     @property
     def record(self) -> Record:
@@ -78,6 +91,10 @@ class Row:
         return self.published is not None and not self.standing.fault and self.standing.other_iteration is None
 
     @property
+    def is_maybe_left_behind(self) -> bool:
+        return self.item.iteration in self.rollback.possible
+
+    @property
     def is_lost(self) -> bool:
         """Its output has gone, and not by our doing."""
         return self.published is None and self.record.made_output and not self.superseded
@@ -95,11 +112,6 @@ class Row:
         if self.save:
             return self.save.saved_at
         return self.published.source.saved_at if self.published else self.record.saved_at
-
-    @property
-    def given_up(self) -> bool:
-        """No job will come for it."""
-        return self.state == "pruned" or (self.state == "missed" and self.skipped)
 
     def due(self, retry: bool) -> bool:
         return self.verdict.start != "never" if retry else self.verdict.start == "now" and not self.skipped

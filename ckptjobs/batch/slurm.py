@@ -17,7 +17,22 @@ from ckptjobs.core.errors import Refusal
 
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"TIMEOUT", "REVOKED"}
-_WAITING = {"PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "EXPEDITING", "SPECIAL_EXIT", "RESV_DEL_HOLD"}
+_HELD = {"REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"}
+_WAITING = {"PENDING", "REQUEUED", "REQUEUE_FED", "EXPEDITING", *_HELD}
+_NEVER_STARTS = re.compile(
+    r"held|JobHold|NeverSatisfied|BadConstraints|Invalid(Account|QOS)|NotAllowed|Reservation ?Deleted|MaxMemPerLimit"
+    r"|Partition(Time|Node)Limit|PartitionConfig|(QOS|Assoc)(Min|Max\w*Per(Job|Node))|not permitted to use",
+    re.IGNORECASE,
+)
+"""The reasons for waiting that do not pass until somebody acts."""
+_OUR_VARIABLES = (
+    *("ARRAY_INX", "CLUSTERS", "ERROR", "EXPORT", "IGNORE_PBS", "INPUT", "JOB_NAME", "NO_REQUEUE", "OPEN_MODE"),
+    *("OUTPUT", "REQUEUE", "SIGNAL", "TIMELIMIT", "WAIT"),
+)
+_ONE_SETTING = {
+    "mem": ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"),
+    "gpus": ("GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK"),
+}
 _FILTERS = ("SQUEUE_", "SACCT_", "SCANCEL_", "SLURM_CLUSTERS")  # a user's defaults would hide jobs from us
 _WHOLE_RANGES = {"SLURM_BITSTR_LEN": "0"}
 
@@ -39,6 +54,19 @@ class Job:
     @property
     def waiting(self) -> bool:
         return self.state in _WAITING
+
+    @property
+    def stuck(self) -> bool:
+        """Slurm holds it, or will never start it."""
+        return self.state in _HELD or (self.waiting and bool(_NEVER_STARTS.search(self.detail)))
+
+
+@dataclass(frozen=True)
+class Site:
+    cluster: str
+    largest_array: int
+    hides_jobs: bool
+    """Users see only their own."""
 
 
 def require_slurm() -> None:
@@ -78,13 +106,17 @@ def _tasks(job: str) -> list[str]:
 
 def _jobs(listing: str) -> dict[str, Job]:
     rows = (line.split("|", 2) for line in listing.splitlines() if line.count("|") >= 2)
-    return {
-        task: Job(state.partition(" ")[0], detail.strip("()")) for job, state, detail in rows for task in _tasks(job)
-    }
+    found: dict[str, Job] = {}
+    for job, state, detail in rows:
+        for task in _tasks(job):
+            if state != "REVOKED" or task not in found:  # the record of the sibling that runs it comes first
+                found[task] = Job(state.partition(" ")[0], detail.strip("()"))
+    return found
 
 
 def _queue(selector: str) -> dict[str, Job]:
-    return _jobs(_call("squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%R", selector))
+    every_job = ["--all", "--federation", "--array", "--states=all"]
+    return _jobs(_call("squeue", "--noheader", *every_job, "--format=%i|%T|%R", selector))
 
 
 def queue(manifest: Manifest) -> dict[str, Job]:
@@ -95,7 +127,7 @@ def queue(manifest: Manifest) -> dict[str, Job]:
 def history(manifest: Manifest, jobs: Collection[str]) -> dict[str, Job]:
     """How these jobs ended, where the site keeps accounts."""
     with suppress(SlurmError):
-        asked = ["--allusers", f"--name={job_name(manifest)}", f"--jobs={','.join(arrays_of(jobs))}"]
+        asked = ["--allusers", "--federation", f"--name={job_name(manifest)}", f"--jobs={','.join(arrays_of(jobs))}"]
         return _jobs(
             _call("sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State,NodeList", *asked)
         )
@@ -108,14 +140,31 @@ def arrays_of(jobs: Iterable[str]) -> list[str]:
 
 
 def users_defaults() -> dict[str, str]:
-    """Options that sites have users set in their profiles. Left there, they would overrule a manifest's."""
-    values = {option: os.environ.get(f"SBATCH_{option.upper()}") for option in ("account", "partition", "qos")}
-    return {option: value for option, value in values.items() if value}
+    """The `SBATCH_*` variables, which sites have users set in their profiles."""
+    return {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}
 
 
-def largest_array() -> int:
-    sizes = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)([0-9]+)", _call("scontrol", "show", "config"))
-    return max(1, min(map(int, sizes), default=1001))
+def overruling(options: Iterable[str]) -> set[str]:
+    """The variables that would overrule these options of a batch script, or those that every job of ours needs."""
+    names = set(_OUR_VARIABLES)
+    for option in options:
+        names.add(option.upper().replace("-", "_"))
+        names.update(_ONE_SETTING.get(re.split("[-_]", option)[0], ()))
+    return {f"SBATCH_{name}" for name in names}
+
+
+def site() -> Site:
+    config = _call("scontrol", "show", "config")
+    sizes = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)([0-9]+)", config)
+    name = re.search(r"^ClusterName\s*=\s*(\S+)", config, re.MULTILINE)
+    private = re.search(r"^PrivateData\s*=.*\bjobs\b", config, re.MULTILINE)
+    return Site(name[1] if name else "", max(1, min(map(int, sizes), default=1001)), hides_jobs=bool(private))
+
+
+def is_being_preempted(job: str) -> bool:
+    with suppress(SlurmError):
+        return bool(re.search(r"\bPreemptTime=[0-9]", _call("scontrol", "show", "job", job)))
+    return False
 
 
 def release(jobs: Iterable[str]) -> None:

@@ -1,7 +1,7 @@
 """A round of `run`, `submit` or `redo`: survey, switch links, prune, start what is due, and raise alerts."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 
 from ckptjobs.batch import alerts, attempts, keep, link, notices, report, slurm, survey
@@ -24,7 +24,7 @@ def _switch_links(seen: Survey) -> None:
         row = link.newest(series)
         if row and row.state not in LIVE and notices.link_token(row) in behind:
             try:
-                if link.advance(row.item, row.saved_at, seen.ledger.manifest.state):
+                if link.advance(row.item, row.rollback, seen.ledger.manifest.state):
                     print(f"{row.item}: linked as {row.item.link}")
                     seen.notices = [notice for notice in seen.notices if notice.token != notices.link_token(row)]
             except (Refusal, OSError) as error:
@@ -47,7 +47,7 @@ def run_here(manifest: Manifest, only: str | None, choose: Choice) -> Survey:
             seen = _tended(ledger, only)
             for row in (row for row in seen.rows if row.item.key == last):
                 print(f"{row.item}: {row.state}", flush=True)
-            due = next((row for row in choose(seen) if row.item.key not in tried), None)
+            due = next((row for row in seen.in_turn(choose(seen), on_slurm=False) if row.item.key not in tried), None)
             if not due:
                 news = alerts.collect(seen)
                 break
@@ -77,7 +77,8 @@ def _send(seen: Survey, due: list[Row]) -> int:
     from ckptjobs.batch import submission
 
     submission.recover(seen.ledger)
-    return submission.send(seen.ledger, due) if due else exits.DONE
+    stuck = {row.item.key for row in seen.rows if row.stuck and row.state == "queued"}
+    return submission.send(seen.ledger, due, stuck) if due else exits.DONE
 
 
 def submit(manifest: Manifest, only: str | None, choose: Choice) -> tuple[Survey, list[Row], int]:
@@ -85,7 +86,8 @@ def submit(manifest: Manifest, only: str | None, choose: Choice) -> tuple[Survey
     failure: Refusal | OSError | None = None
     with Ledger.locked(manifest) as ledger:
         seen = _tended(ledger, only)
-        due = choose(seen)
+        due = seen.in_turn(choose(seen), on_slurm=True)
+        due += seen.followers(due)
         try:
             status = _send(seen, due)
         except (Refusal, slurm.SlurmError) as error:
@@ -101,8 +103,8 @@ def submit(manifest: Manifest, only: str | None, choose: Choice) -> tuple[Survey
     return seen, due, status
 
 
-def _await(manifest: Manifest, jobs: Collection[str]) -> None:
-    """Until one of the jobs has ended. We ask often at first, and then spare the scheduler."""
+def _await(manifest: Manifest, jobs: Collection[str], on_hold: Collection[str]) -> None:
+    """Until one of the jobs has ended, or is stuck. We ask often at first, and then spare the scheduler."""
     began = time.monotonic()
     while True:
         time.sleep(min(30, 0.5 + (time.monotonic() - began) / 20))
@@ -110,19 +112,39 @@ def _await(manifest: Manifest, jobs: Collection[str]) -> None:
             queue = slurm.queue(manifest)
         except slurm.SlurmError as error:
             log.warning("%s; still waiting", error)
-        else:
-            if not all(job in queue and queue[job].alive for job in jobs):
-                return
+            continue
+        if not all(job in queue and queue[job].alive for job in jobs):
+            return
+        if any(queue[job].stuck for job in jobs if job not in on_hold):
+            return
 
 
-def wait(manifest: Manifest, only: str | None) -> int:
-    """Follow the jobs to their end, and send again those that died with retries left."""
+def _jobs_to_wait_for(seen: Survey) -> list[str]:
+    """None once all that are left are stuck, or depend on others while one is stuck."""
+    moving, is_any_stuck = [], any(row.stuck and row.state == "queued" for row in seen.rows)
+    for row in seen.rows:
+        record = seen.ledger.records.get(row.item.key)
+        is_blocked = is_any_stuck and row.state == "queued" and (row.stuck or "Dependency" in row.verdict.reason)
+        if record and record.open and record.lane and not is_blocked:
+            moving.append(record.jobs[-1])
+    return moving
+
+
+def wait(manifest: Manifest, only: str | None, due: Sequence[Row]) -> int:
+    """Follow the jobs to their end. Send those of the `due` that did not fit, and those that died with retries left."""
+    before = {row.item.key: row.record.attempt for row in due}
+
+    def choose(seen: Survey) -> list[Row]:
+        unsent = {row.item.key for row in seen.rows if before.get(row.item.key) == row.record.attempt}
+        return [row for row in seen.due(retry=False) if row.state == "failed" or row.item.key in unsent]
+
     while True:
-        seen, _, status = submit(manifest, only, lambda seen: [row for row in seen.due(False) if row.state == "failed"])
-        records = [seen.ledger.records.get(row.item.key) for row in seen.rows]
-        if not (jobs := [record.jobs[-1] for record in records if record and record.open and record.lane]):
+        seen, _, status = submit(manifest, only, choose)
+        if not (jobs := _jobs_to_wait_for(seen)):
             break
-        _await(manifest, jobs)
+        records = seen.ledger.records.values()
+        on_hold = {job for record in records if record.open and record.on_hold for job in record.jobs}
+        _await(manifest, jobs, on_hold)
     seen = survey.take(Ledger(manifest), only)
     print(report.status(seen))
     cancelled = any(row.state == "pending" and row.record.ending == "interrupted" for row in seen.rows)

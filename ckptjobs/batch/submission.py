@@ -7,9 +7,11 @@ finds a held job that the ledger lacks, and cancels it, or one that the ledger h
 import contextlib
 import io
 import math
+import os
+import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,19 +21,23 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.slurm.slurm import _make_sbatch_string  # submitit has no public way to show a script
 
 from ckptjobs.batch import attempts, container, slurm
+from ckptjobs.batch.document import has_control
 from ckptjobs.batch.hooks import outside_any_job
+from ckptjobs.batch.items import Key
 from ckptjobs.batch.ledger import Ledger, Record
 from ckptjobs.batch.manifest import Manifest, digest
 from ckptjobs.batch.rows import Row
 from ckptjobs.batch.settings import Slurm
 from ckptjobs.batch.task import Task
-from ckptjobs.core import exits, interpreter
+from ckptjobs.core import exits, interpreter, storage
 from ckptjobs.core.errors import log
 from ckptjobs.trainers.save import order
 
 _MOST_TIMEOUTS = 10
 _PYTHON = f"exec {shlex.join(interpreter.PYTHON)}"  # Slurm warns the batch script's process of the time limit
-_PASSING = ("unable to contact", "timed out", "temporarily", "limit")
+_PASSING = ("unable to contact", "timed out", "temporarily")
+_SUBMIT_LIMIT = re.compile(r"(Max|Grp)Submit|^Batch job submission failed: .*job submit limit")
+"""Where sbatch names the limit that was broken, it does so first. Its next line is the same for all limits."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,24 @@ def _earlier_jobs(ledger: Ledger, row: Row) -> list[str]:
     ]
 
 
+def _awaited_jobs(ledger: Ledger, row: Row) -> list[str]:
+    """The Slurm job that is to write the row's source, if there is one."""
+    record = ledger.records.get(row.awaits) if row.awaits else None
+    return [record.jobs[-1]] if record and record.open and record.lane else []
+
+
+def _rounds(rows: Sequence[Row]) -> list[list[Row]]:
+    """Each run comes in a later round than the one whose outputs it waits for."""
+    reads = {row.item.run.name: row.awaits[0] for row in rows if row.awaits}
+    found: dict[int, list[Row]] = {}
+    for row in rows:
+        name, depth = row.item.run.name, 0
+        while name in reads:
+            name, depth = reads[name], depth + 1
+        found.setdefault(depth, []).append(row)
+    return [found[depth] for depth in sorted(found)]
+
+
 def _groups_in_order(ledger: Ledger, rows: Sequence[Row], largest: int) -> list[Group]:
     with_after: dict[tuple[str, int | None], list[Row]] = {}
     for row in rows:
@@ -88,8 +112,9 @@ def _groups_in_order(ledger: Ledger, rows: Sequence[Row], largest: int) -> list[
 
 def _parameters(manifest: Manifest, settings: Slurm, after: Sequence[str]) -> dict[str, Any]:
     """submitit's parameters for a job that starts when the jobs in `after` have ended, well or not."""
-    usual = slurm.users_defaults()
-    extra: dict[str, object] = {"requeue": True, "chdir": manifest.path.parent, "qos": usual.get("qos")}
+    home = str(manifest.path.parent)
+    is_plain = not has_control(home) and "\\" not in home  # an #SBATCH line has no way to write these
+    extra: dict[str, object] = {"requeue": True, "chdir": home if is_plain else manifest.state}
     for key, value in settings.extra.items():
         extra[key] = {"true": True, "false": None}.get(value.lower(), value) if value else None
     extra |= {"hold": True, "signal": f"B:USR2@{min(90, max(settings.seconds, 60) // 4)}"}
@@ -97,8 +122,8 @@ def _parameters(manifest: Manifest, settings: Slurm, after: Sequence[str]) -> di
         del extra["requeue"]
     return {
         "job_name": slurm.job_name(manifest),
-        "partition": settings.partition or usual.get("partition"),
-        "account": settings.account or usual.get("account"),
+        "partition": settings.partition,
+        "account": settings.account,
         "time": math.ceil(settings.seconds / 60),
         "mem": settings.mem,
         "nodes": settings.nodes,
@@ -115,10 +140,15 @@ def _parameters(manifest: Manifest, settings: Slurm, after: Sequence[str]) -> di
     }
 
 
+def _require_plain_state(manifest: Manifest) -> None:
+    attempts.require_plain_state(manifest, ("%", "\\", "\n", "\r"))
+
+
 def scripts(manifest: Manifest, rows: Sequence[Row]) -> list[str]:
     """The batch script for each set of Slurm settings among the rows."""
     logs, found = manifest.state / "logs" / "BATCH", {}
     for group in _groups(rows, len(rows)):
+        _require_plain_state(manifest)
         count = group.settings.tasks if group.spread else len(group.rows)
         command = f"{_PYTHON} -u -m submitit.core._submit {shlex.quote(str(logs))}"
         parameters = _parameters(manifest, group.settings, ())
@@ -128,29 +158,39 @@ def scripts(manifest: Manifest, rows: Sequence[Row]) -> list[str]:
 
 def _sbatch(manifest: Manifest, logs: Path, settings: Slurm, tasks: Sequence[Task], after: Sequence[str]) -> list[str]:
     executor = SlurmExecutor(logs, max_num_timeout=_MOST_TIMEOUTS, python=_PYTHON)
-    executor.update_parameters(**_parameters(manifest, settings, after))
-    with outside_any_job(), contextlib.redirect_stderr(io.StringIO()):  # submitit prints what it also raises
+    parameters = _parameters(manifest, settings, after)
+    executor.update_parameters(**parameters)
+    given = [name for name, value in parameters.items() if value is not None] + list(settings.extra)
+    quietly = contextlib.redirect_stderr(io.StringIO())  # submitit prints what it also raises
+    with outside_any_job(hidden=slurm.overruling(given)), quietly:
         return [job.job_id for job in executor.submit_array(tasks)]
 
 
-def _send(ledger: Ledger, group: Group, ahead: Sequence[str], largest: int) -> list[Record]:
+def _send(ledger: Ledger, group: Group, batch: str, ahead: Sequence[str], site: slurm.Site) -> list[Record]:
     """Submit the group on hold. `ahead` are the jobs that use up its `max_parallel`."""
-    manifest, settings, batch = ledger.manifest, group.settings, attempts.new_batch()
-    logs = ledger.logs(batch)
-    ahead = slurm.arrays_of(ahead)[-1:] if settings.max_parallel else ()  # the newest waits for the others
+    manifest, settings, logs = ledger.manifest, group.settings, ledger.logs(batch)
+    ahead = slurm.arrays_of(ahead)[-1:] if settings.max_parallel else []  # the newest waits for the others
+    ahead = [*ahead, *(job for row in group.rows for job in _awaited_jobs(ledger, row))]
     earlier = [job for row in group.rows for job in _earlier_jobs(ledger, row)] if group.comes_last else []
     records = [attempts.begin(row, batch, group.lane) for row in group.rows]
-    tasks = [Task(row.item, record, logs) for row, record in zip(group.rows, records, strict=True)]
-    held = (settings.extra.get("hold") or "").lower() != "true"  # the user's own hold is theirs to lift
+    defaults = tuple(slurm.users_defaults().items())
+    tasks = [
+        Task(row.item, record, logs, rollback=row.rollback, sbatch_defaults=defaults)
+        for row, record in zip(group.rows, records, strict=True)
+    ]
+    on_hold = (settings.extra.get("hold") or "").lower() == "true"
+    records = [
+        replace(one, held=not on_hold, on_hold=on_hold, user=os.getuid(), cluster=site.cluster) for one in records
+    ]
     if not group.spread:
         jobs = _sbatch(manifest, logs, settings, tasks, [*ahead, *earlier])
-        return [replace(record, jobs=(job,), held=held) for record, job in zip(records, jobs, strict=True)]
+        return [replace(record, jobs=(job,)) for record, job in zip(records, jobs, strict=True)]
     shares, jobs = [replace(tasks[0], share=share) for share in range(settings.tasks)], []
-    for first in range(0, len(shares), largest):
-        after = [*ahead, *jobs] if settings.max_parallel else ()
-        jobs += _sbatch(manifest, logs, settings, shares[first : first + largest], after)
+    for first in range(0, len(shares), site.largest_array):
+        after = [*ahead, *jobs] if settings.max_parallel else ahead
+        jobs += _sbatch(manifest, logs, settings, shares[first : first + site.largest_array], after)
     jobs += _sbatch(manifest, logs, settings, tasks, [*jobs, *earlier])
-    return [replace(records[0], jobs=tuple(jobs), held=held)]
+    return [replace(records[0], jobs=tuple(jobs))]
 
 
 def _release(ledger: Ledger, records: Sequence[Record], jobs: Sequence[str]) -> None:
@@ -172,38 +212,66 @@ def recover(ledger: Ledger) -> None:
     _release(ledger, records, [job for record in records for job in record.jobs if job in held])
 
 
-def _start(ledger: Ledger, group: Group, largest: int) -> None:
-    ahead = [record.jobs[-1] for record in ledger.records.values() if record.open and record.lane == group.lane]
-    records = _send(ledger, group, ahead, largest)
+def _start(ledger: Ledger, group: Group, site: slurm.Site, stuck: Collection[Key]) -> str:
+    """Gives what sbatch said if it did not take the jobs, or else nothing."""
+    in_lane = [record for record in ledger.records.values() if record.open and record.lane == group.lane]
+    batch = attempts.new_batch()
+    try:
+        records = _send(ledger, group, batch, [one.jobs[-1] for one in in_lane if one.key not in stuck], site)
+    except (FailedJobError, FailedSubmissionError) as error:
+        recover(ledger)
+        with contextlib.suppress(OSError):
+            storage.remove_tree(ledger.logs(batch))
+        return " ".join(str(error).replace("sbatch: error:", "").split()) or "it gave no reason"
     ledger.put(*records)
     _release(ledger, records, slurm.arrays_of(job for record in records if record.held for job in record.jobs))
     for row, record in zip(group.rows, records, strict=True):
         print(f"{row.item}: submitted as job {record.jobs[-1]}")
+    return ""
 
 
-def _report_rejection(group: Group, reason: str) -> int:
-    passing = any(words in reason.lower() for words in _PASSING)
+def _start_what_fits(ledger: Ledger, group: Group, site: slurm.Site, stuck: Collection[Key]) -> tuple[list[Row], str]:
+    """Gives the rows that were not taken, and why. Slurm rejects a whole array that exceeds the submit limit."""
+    left, size, said = list(group.rows), len(group.rows), ""
+    while left and size:
+        if said := _start(ledger, replace(group, rows=left[:size]), site, stuck):
+            size = min(size, len(left)) // 2 if _SUBMIT_LIMIT.search(said) else 0
+        else:
+            left = left[size:]
+    return left, said
+
+
+def _turn_away(ledger: Ledger, rows: Sequence[Row], said: str) -> int:
+    """Gives an exit status. It is no fault that the manifest's own jobs fill the submit limit."""
+    is_full = bool(_SUBMIT_LIMIT.search(said))
+    if is_full and any(record.open and record.lane for record in ledger.records.values()):
+        print(f"{len(rows)} more must wait for the next submit, because Slurm's submit limit is reached")
+        return exits.DONE
+    reason = f"sbatch did not take the job: {said}"
+    attempts.turn_away(ledger, rows, reason)
+    passing = is_full or any(words in said.lower() for words in _PASSING)
     fix = "The next submit tries again." if passing else "Mend the manifest's `slurm` settings."
-    log.error("%s", group.rows[0].item.run.refuse(reason, fix))
+    log.error("%s", rows[0].item.run.refuse(reason, fix))
     return exits.FAILED if passing else exits.REFUSED
 
 
-def send(ledger: Ledger, rows: Sequence[Row]) -> int:
-    """Submit the rows, and give an exit status. Slurm settings that are rejected do not stop the others."""
-    attempts.require_plain_state(ledger.manifest, ("%", "\\", "\n"))
+def send(ledger: Ledger, rows: Sequence[Row], stuck: Collection[Key]) -> int:
+    """Submit the rows, and give an exit status. Slurm settings that are rejected do not stop the others.
+
+    `stuck` are the items whose jobs will not start, and so use up nobody's `max_parallel`.
+    """
+    _require_plain_state(ledger.manifest)
     if box := rows[0].item.run.container:
         container.require_image(box)
-    largest, status = slurm.largest_array(), exits.DONE
-    rejected: dict[str, str] = {}
-    for group in _groups_in_order(ledger, rows, largest):
-        if group.lane not in rejected:
-            try:
-                _start(ledger, group, largest)
-            except (FailedJobError, FailedSubmissionError) as error:
-                said = " ".join(str(error).replace("sbatch: error:", "").split())
-                rejected[group.lane] = f"sbatch did not take the job: {said}"
-                status = max(status, _report_rejection(group, rejected[group.lane]))
-                recover(ledger)
-        if group.lane in rejected:
-            attempts.turn_away(ledger, group.rows, rejected[group.lane])
-    return status
+    site = slurm.site()
+    rejected: dict[str, tuple[list[Row], str]] = {}
+    for in_round in _rounds(rows):
+        ready = [row for row in in_round if not row.awaits or _awaited_jobs(ledger, row)]
+        for group in _groups_in_order(ledger, ready, site.largest_array):
+            if group.lane in rejected:
+                rejected[group.lane][0].extend(group.rows)
+                continue
+            left, said = _start_what_fits(ledger, group, site, stuck)
+            if left:
+                rejected[group.lane] = left, said
+    return max((_turn_away(ledger, left, said) for left, said in rejected.values()), default=exits.DONE)

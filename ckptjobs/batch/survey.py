@@ -1,15 +1,19 @@
 """The state of every item, from the sources, the receipts, the ledger and Slurm. No file is changed here."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ckptjobs.batch import discovery, endings, items, judging, notices, retention, strays
+from ckptjobs.batch import chains, discovery, endings, items, judging, notices, retention, rollbacks, strays
+from ckptjobs.batch.chains import Upstream
 from ckptjobs.batch.discovery import Seen
 from ckptjobs.batch.items import Item, Key
 from ckptjobs.batch.judging import Case
-from ckptjobs.batch.ledger import Ledger, Record
-from ckptjobs.batch.rows import Notice, Row, State, Verdict
+from ckptjobs.batch.ledger import Ledger, Record, SaveRecord
+from ckptjobs.batch.manifest import Run
+from ckptjobs.batch.rollbacks import Rollback
+from ckptjobs.batch.rows import LIVE, Notice, Row, State, Verdict
+from ckptjobs.core import storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.receipt import Iteration
 from ckptjobs.core.streams import overlapped
@@ -28,6 +32,8 @@ class Survey:
     """In the manifest's order, oldest iteration first."""
     notices: list[Notice] = field(default_factory=list)
     strays: list[Record] = field(default_factory=list)
+    upstreams: dict[str, Upstream] = field(default_factory=dict)
+    """Of the runs that read another's outputs."""
 
     @property
     def troubles(self) -> set[State]:
@@ -40,6 +46,25 @@ class Survey:
         plain = [row for row in rows if not row.item.run.after]
         with_after = [row for row in rows if row.item.run.after]
         return sorted(plain, key=_position, reverse=True) + sorted(with_after, key=_position)
+
+    def in_turn(self, due: Sequence[Row], on_slurm: bool) -> list[Row]:
+        """Without those whose `after` could come before that of an item in progress. Slurm orders its own jobs."""
+        live = [row for row in self.rows if row.state in LIVE and not (on_slurm and row.record.lane)]
+        busy = {row.item.series for row in live if row.item.run.after}
+        return [row for row in due if row.item.series not in busy]
+
+    def followers(self, due: Sequence[Row]) -> list[Row]:
+        """The rows that wait for these, for a Slurm job or for each other. Each comes after the one it waits for."""
+        sent = {row.item.key for row in due} | {
+            key for key, one in self.ledger.records.items() if one.open and one.lane
+        }
+        depths, found = chains.depths(self.upstreams), []
+        waiting = [row for row in self.rows if row.awaits and not (row.displaced or row.skipped)]
+        for row in sorted(waiting, key=lambda row: depths[row.item.run.name]):
+            if row.awaits in sent:
+                sent.add(row.item.key)
+                found.append(row)
+        return self.in_turn(found, on_slurm=True)
 
     def names_for(self, name: str) -> set[str]:
         """The run with this name, or those that the entry with this name has found."""
@@ -65,8 +90,12 @@ def take(ledger: Ledger, only: str | None = None) -> Survey:
     live = endings.settle(ledger)
     runs, about_patterns = discovery.look(ledger)
     survey = Survey(ledger, {seen.run.name: seen for seen in runs}, notices=about_patterns)
-    by_run = _rows(ledger, runs, live)
-    about_runs = overlapped(lambda seen: notices.of_run(ledger, seen, by_run[seen.run.name]), runs)
+    survey.upstreams = chains.upstreams([seen.run for seen in runs])
+    by_run = _rows(survey, live)
+    read = {name: upstream.run for name, upstream in survey.upstreams.items()}
+    about_runs = overlapped(
+        lambda seen: notices.of_run(ledger, seen, by_run[seen.run.name], read.get(seen.run.name)), runs
+    )
     survey.rows = [row for rows in by_run.values() for row in rows]
     survey.notices += [notice for found in about_runs for notice in found]
     items.require_own_outputs([row.item for row in survey.rows if not row.superseded])
@@ -79,49 +108,141 @@ def take(ledger: Ledger, only: str | None = None) -> Survey:
     return survey
 
 
-def _rows(ledger: Ledger, runs: Sequence[Seen], live: Mapping[Key, Verdict]) -> dict[str, list[Row]]:
+def _is_readable(seen: Seen) -> bool:
+    return seen.absent or not seen.trouble
+
+
+def _rows(survey: Survey, live: Mapping[Key, Verdict]) -> dict[str, list[Row]]:
+    """A run that reads another's outputs is judged after that one."""
+    ledger, depths = survey.ledger, chains.depths(survey.upstreams)
     remembered: dict[tuple[str, int | None], dict[Iteration, Record]] = {}
     for record in ledger.records.values():
         remembered.setdefault((record.run, record.target_tp), {})[record.iteration] = record
-    readable = [seen for seen in runs if seen.absent or not seen.trouble]
-    cases: list[Case] = []
-    for seen, found in zip(readable, overlapped(lambda seen: _cases(seen, remembered, live), readable), strict=True):
-        cases += found
-        if len(cases) > items.MOST_ITEMS:
-            raise seen.run.refuse(f"the manifest has more than the limit of {items.MOST_ITEMS} items", "Split it.")
-    for index, case in enumerate(cases):
-        if case.record and strays.has_moved(ledger, case.record, case.item):
-            strays.let_go(ledger, ledger.records.pop(case.item.key), ())
-            cases[index] = replace(case, record=None)
-    by_run: dict[str, list[Row]] = {seen.run.name: [] for seen in runs}
-    for row in judging.rows_of(cases):
-        by_run[row.item.run.name].append(row)
-    for run in (seen.run for seen in runs):
-        if run.keep:
-            by_run[run.name] = retention.applied(by_run[run.name], run.keep)
-    return by_run
+    by_run: dict[str, list[Row]] = {name: [] for name in survey.runs}
+    count = 0
+    for depth in range(max(depths.values(), default=0) + 1):
+        runs = [seen for name, seen in survey.runs.items() if depths.get(name, 0) == depth and _is_readable(seen)]
+        cases: list[Case] = []
+        found = overlapped(lambda seen: _cases(seen, survey, by_run, remembered, live), runs)
+        for seen, of_run in zip(runs, found, strict=True):
+            cases += of_run
+            count += len(of_run)
+            if count > items.MOST_ITEMS:
+                raise seen.run.refuse(f"the manifest has more than the limit of {items.MOST_ITEMS} items", "Split it.")
+        for index, case in enumerate(cases):
+            if case.record and strays.has_moved(ledger, case.record, case.item):
+                strays.let_go(ledger, ledger.records.pop(case.item.key), ())
+                cases[index] = replace(case, record=None)
+        for row in judging.rows_of(cases):
+            by_run[row.item.run.name].append(row)
+        for run in (seen.run for seen in runs):
+            if run.keep:
+                by_run[run.name] = retention.applied(by_run[run.name], run.keep)
+    return _with_surplus_explained(survey, by_run)
 
 
-def _cases(seen: Seen, remembered: _Remembered, live: Mapping[Key, Verdict]) -> list[Case]:
+def _with_surplus_explained(survey: Survey, by_run: Mapping[str, list[Row]]) -> dict[str, list[Row]]:
+    """A run whose input cannot be listed may need any of the outputs there."""
+    readers = dict(chains.unread(survey.upstreams, by_run))
+    blind = {one.run.name: name for name, one in survey.upstreams.items() if not _is_readable(survey.runs[name])}
+
+    def explained(row: Row) -> Row:
+        row = retention.explained(row, readers.get(row.item.key) or blind.get(row.item.run.name))
+        return replace(row, skipped=judging.is_accepted(row))
+
+    return {name: [explained(row) if row.surplus else row for row in rows] for name, rows in by_run.items()}
+
+
+def _cases(
+    seen: Seen,
+    survey: Survey,
+    by_run: Mapping[str, list[Row]],
+    remembered: _Remembered,
+    live: Mapping[Key, Verdict],
+) -> list[Case]:
     """The wanted items, and those that the ledger or a folder on disk tells of. Oldest first."""
-    run, saves = seen.run, seen.saves
-    wanted = items.selected(run, saves)
+    run, saves, upstream = seen.run, seen.saves, survey.upstreams.get(seen.run.name)
+    by_degree = {one.target_tp: dict(remembered.get((run.name, one.target_tp), {})) for one in run.variants}
+    outputs = {degree: _outputs_on_disk(run, degree) for degree in by_degree}
+    converted = {at for records in by_degree.values() for at, record in records.items() if record.made_output}
+    converted = converted.union(*outputs.values())
+    history = rollbacks.observe(run, saves, seen.tracked, survey.ledger.saves.get(run.name, {}), converted)
+    if history:
+        survey.ledger.saves[run.name] = history
+    rollback = rollbacks.rollback_of(history, seen.tracked)
+    before = by_run[upstream.run.name] if upstream else []
+    awaited = chains.awaited(run, upstream, before) if upstream else {}
+    if upstream and upstream.each and before:
+        rollback = before[0].rollback
     newest = next((order(at) for at in sorted(saves, key=order, reverse=True) if saves[at].finished), -2)
+    unconverted = {at for at, record in history.items() if record.wanted}
+    if run.iterations == "latest":  # a later save takes the place of one that is gone
+        unconverted = {at for at in unconverted if at > newest and at not in rollback.possible}
     found = []
     for variant in run.variants:
-        records = dict(remembered.get((run.name, variant.target_tp), {}))
+        records = by_degree[variant.target_tp]
+        wanted = _wanted(Item(run, variant, 0), seen, records, awaited, rollback)
         if run.output.uses("iteration"):
-            outputs = run.output.iterations(run.manifest.parent, {"run": run.name, "target_tp": variant.target_tp})
-            iterations, holder = wanted.union(items.admitted(run, {*records, *outputs})), None
+            known = {*records, *outputs[variant.target_tp], *unconverted}
+            iterations, holder = wanted.union(items.admitted(run, known)), None
         else:
-            iterations, holder = _for_fixed_output(Item(run, variant, 0), wanted, records)
+            lost: set[Iteration] = {max(unconverted)} if unconverted and run.iterations == "latest" else set()
+            iterations, holder = _for_fixed_output(Item(run, variant, 0), lost or wanted, records)
+        backlog = _backlog_since(run, history, {*converted, *(at for at in records if records[at].was_tried)}, rollback)
+        latest = max((order(at) for at in wanted if at in saves and saves[at].finished), default=None)
         for at in iterations:
-            item = Item(run, variant, at)
-            superseded = holder is not None and at != holder
-            found.append(
-                Case(item, saves.get(at), records.get(at), live.get(item.key), at in wanted, newest, superseded)
+            item, record = Item(run, variant, at), history.get(order(at))
+            case = Case(
+                item=item,
+                save=saves.get(at),
+                record=records.get(at),
+                live=live.get(item.key),
+                wanted=at in wanted,
+                newest=newest,
+                superseded=holder is not None and at != holder,
+                rollback=rollback,
+                was_seen=at in unconverted,
+                waiting_since=(backlog if at == latest else None) or (record.saved_at if record else None),
+                is_chained=upstream is not None,
+                awaits=awaited.get(at),
             )
+            found.append(case)
     return sorted(found, key=lambda case: order(case.item.iteration))
+
+
+def _outputs_on_disk(run: Run, target_tp: int | None) -> list[Iteration]:
+    values = {"run": run.name, "target_tp": target_tp}
+    return run.output.iterations(run.manifest.parent, values) if run.output.uses("iteration") else []
+
+
+def _wanted(
+    like: Item, seen: Seen, records: Mapping[Iteration, Record], awaited: Collection[Iteration], rollback: Rollback
+) -> set[Iteration]:
+    """`latest` does not go back to an older save because the one that it has converted is gone."""
+    wanted = items.selected(seen.run, seen.saves)
+    if seen.run.iterations != "latest":
+        return wanted if seen.run.words else wanted.union(items.admitted(seen.run, awaited))
+    newest = max(map(order, wanted), default=-2)
+    later = [at for at in awaited if order(at) >= newest]
+    for at, record in records.items() if wanted else ():
+        is_later = record.ending in ("done", "after-failed") and order(at) > newest and at not in rollback.possible
+        if is_later and storage.exists(replace(like, iteration=at).output):
+            later.append(at)
+    return {max(later, key=order)} if later else wanted
+
+
+def _backlog_since(
+    run: Run, history: Mapping[int, SaveRecord], tried: Collection[Iteration], rollback: Rollback
+) -> float | None:
+    """With `latest` or `keep`, each save takes the place of one that waited. This is when the first of them came."""
+    if run.words or not (run.keep or run.iterations == "latest"):
+        return None
+    last = max((order(at) for at in tried if at not in rollback.possible), default=None)
+    since = [at for at in history if (last is None or at > last) and at not in rollback.possible]
+    records = [history[order(at)] for at in items.admitted(run, since)]
+    # Saves that were there before the manifest have not been waiting for it.
+    times = [record.seen_at if last is None else record.saved_at for record in records if record.seen_at]
+    return min(times, default=None)
 
 
 def _for_fixed_output(
@@ -148,6 +269,8 @@ def _remember(survey: Survey) -> None:
         record = row.record
         if record.alerted and not row.verdict.is_bad:
             record = replace(record, alerted="")
+        if record.undeletable and not row.surplus:
+            record = replace(record, undeletable="")
         if row.item.key in ledger.records or record.ending or record.had_output:
             ledger.put(record if record.open else replace(record, output=row.item.spelt_output))
     listed, runs = {row.item.key for row in survey.rows}, [seen.run for seen in survey.runs.values()]
@@ -159,7 +282,23 @@ def _remember(survey: Survey) -> None:
                 del ledger.records[record.key]
     named = {os.path.normpath(row.item.output) for row in survey.rows} if ledger.strays else set()
     survey.strays = strays.remaining(ledger, named)
+    _remember_wanted_saves(survey)
     _apply_skips(survey)
+
+
+def _remember_wanted_saves(survey: Survey) -> None:
+    """So that one which the trainer deletes is missed."""
+    ledger = survey.ledger
+    unconverted = [row for row in survey.rows if not (row.is_sound or row.superseded or row.state == "pruned")]
+    present = {row.item.key[:2] for row in unconverted if row.has_source and row.wanted}
+    listed = {row.item.key[:2] for row in unconverted}
+    for name, history in list(ledger.saves.items()):
+        if name in survey.runs and _is_readable(survey.runs[name]):
+            wanted = {at for at, one in history.items() if (name, at) in (listed if one.wanted else present)}
+            flipped = {
+                at: replace(one, wanted=at in wanted) for at, one in history.items() if one.wanted != (at in wanted)
+            }
+            ledger.saves[name] = history | flipped
 
 
 def _may_matter_again(record: Record, seen: Seen | None) -> bool:

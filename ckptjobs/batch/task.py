@@ -5,6 +5,7 @@ It starts the worker as a child, has the job requeued if the machine fails, swit
 A requeued task starts from the top, and what is on disk tells it how far it had come.
 """
 
+import os
 import signal
 import socket
 import sys
@@ -18,8 +19,10 @@ from submitit.core.utils import UncompletedJobError
 from ckptjobs.batch import clock, contents, hooks, items, link, provenance, slurm, worker
 from ckptjobs.batch.contents import Sighting
 from ckptjobs.batch.items import Item
-from ckptjobs.batch.launch import Launch
+from ckptjobs.batch.launch import PREEMPTED, Launch
 from ckptjobs.batch.ledger import Ending, Note, Record, log_paths, note_path
+from ckptjobs.batch.rollbacks import NO_ROLLBACK, Rollback
+from ckptjobs.batch.rows import brief
 from ckptjobs.core import exits, staging, storage
 from ckptjobs.core.claim import Claim
 from ckptjobs.core.errors import Refusal, Stopped, log
@@ -39,11 +42,15 @@ class Task(submitit.helpers.Checkpointable):
     """Which of `slurm.tasks` this is. The task without a share publishes."""
     live: Path | None = None
     """Under `ckptjobs run`, the folder of claims that show a task to be alive."""
+    rollback: Rollback = NO_ROLLBACK
+    sbatch_defaults: tuple[tuple[str, str], ...] = ()
+    """The user's `SBATCH_*` variables. The job's own `sbatch` did not get them all, and the hooks do."""
     _basis: str = ""
     _source: Sighting | None = None
     _proof: str = ""
 
     def __call__(self) -> None:
+        os.environ.update(self.sbatch_defaults)
         storage.raise_open_file_limit()
         with exits.as_a_program():
             try:
@@ -79,8 +86,8 @@ class Task(submitit.helpers.Checkpointable):
         return note
 
     def _noted(self, before: Note, ending: Ending, reason: str) -> Note:
-        failures = before.failures + 1 if ending == "failed" else before.failures
-        reason = " ".join(map(str.strip, reason.splitlines()))
+        failures = before.failures + 1 if ending == "failed" and reason != PREEMPTED else before.failures
+        reason = brief(" ".join(map(str.strip, reason.splitlines())))
         note = replace(
             before, ending=ending, reason=reason, failures=failures, basis=self._basis, setback=before.reason
         )
@@ -95,7 +102,13 @@ class Task(submitit.helpers.Checkpointable):
             return "failed", "it reached its time limit again and again; raise slurm.time or slurm.tasks"
         if status > 128:
             raise Stopped(status - 128)
+        if ending == "failed" and not self.live and self._is_preempted():
+            return "failed", PREEMPTED
         return ending, reason
+
+    def _is_preempted(self) -> bool:
+        """Its ranks then end in all sorts of ways."""
+        return self.item.run.slurm.ranks > 1 and slurm.is_being_preempted(submitit.JobEnvironment().job_id)
 
     def _convert(self) -> tuple[Ending, str]:
         item, attempt = self.item, self.record.attempt
@@ -103,7 +116,7 @@ class Task(submitit.helpers.Checkpointable):
         published = provenance.read(item)
         if published and published.attempt == attempt:
             return "done", ""
-        save = item.locate()
+        save = item.locate() if storage.exists(item.run_folder) else None
         self._basis = item.basis(save)
         if not (save and save.finished):
             return "interrupted", "the source was deleted, or is being saved again"
@@ -135,14 +148,15 @@ class Task(submitit.helpers.Checkpointable):
             return done
         try:
             if run.link:
-                link.advance(self.item, published.source.saved_at, state=self.logs.parents[1])
+                link.advance(self.item, self.rollback, state=self.logs.parents[1])
         except (Refusal, OSError) as error:
             log.warning("the next submit will try to switch the link, because of this: %s", error)
         return self._run_after(done) if run.after else done
 
     def _run_after(self, done: Note) -> Note:
         """The note is written first, so a command that is cut short is reported and never run twice."""
-        words = hooks.filled(self.item.run.after, self.item.placeholders | {"output": self.item.output})
+        item = self.item
+        words = hooks.filled(item.run.after, item.placeholders | {"output": item.output, "results": item.results})
 
         def failure(how: str) -> Note:
             return replace(
@@ -150,6 +164,8 @@ class Task(submitit.helpers.Checkpointable):
             )
 
         failure("was cut short").write(self._note)
+        if any(word.uses("results") for word in item.run.after):
+            storage.make_folder(item.results)
         how = hooks.call(words, self.item.run.manifest.parent)
         return failure(how) if how else done
 

@@ -22,7 +22,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ckptjobs.core import storage
 from ckptjobs.core.claim import Claim
-from ckptjobs.core.errors import Refusal, log
+from ckptjobs.core.errors import Difference, Refusal, log
 from ckptjobs.core.plan import File, Unit
 from ckptjobs.core.replace import Entries
 from ckptjobs.core.streams import overlapped
@@ -151,7 +151,7 @@ class Staging:
 def staged(output: Path, key: str, share: tuple[int, int] | None = None) -> Iterator[Staging]:
     """Claim the output's work folder, alone or as task `share[0]` of `share[1]` that write one plan together.
 
-    Finished units outlive a signal, a kill and a machine's failure, but not a refusal.
+    Finished units outlive a signal, a kill and a machine's failure, but not a refusal or a failed check.
     """
     work = work_folder(output)
     team = f"{key}-{share[1]}-" if share else ""
@@ -169,7 +169,7 @@ def staged(output: Path, key: str, share: tuple[int, int] | None = None) -> Iter
             try:
                 yield staging
                 may_resume = False
-            except Refusal:
+            except (Refusal, Difference):
                 may_resume = False
                 raise
             finally:

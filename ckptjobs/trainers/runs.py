@@ -20,7 +20,7 @@ from ckptjobs.trainers.same_weights import same_weights
 from ckptjobs.trainers.save import TRACKER, Save, megatron_folder, order, tracker_text
 from ckptjobs.trainers.trainer import Checkpoint, Trainer
 
-_WRITTEN_WITHIN = 3600
+WRITTEN_WITHIN = 3600
 """A save that is not whole, and that nothing has written to for so many seconds, is damaged."""
 
 
@@ -53,9 +53,10 @@ def _modified(path: Path) -> int:
     return status.st_mtime_ns if status else 0
 
 
-def _is_being_written(home: Path) -> bool:
-    paths = [home, *(home / name for name in storage.files_under(home))]
-    return time.time() - max(map(_modified, paths)) / 1e9 < _WRITTEN_WITHIN
+def last_written(home: Path) -> float:
+    """When anything was last written to a save, in seconds."""
+    paths = [home, *(home / name for name in storage.entries_under(home))] if storage.is_dir(home) else [home]
+    return max(overlapped(_modified, paths)) / 1e9
 
 
 class _Run:
@@ -167,7 +168,7 @@ class _Run:
         else:
             raise Refusal(self.root, "no save is finished", f"Wait for one, or pass --iteration. {self._listing}")
         begun = [*(save.home for save in later if save.is_begun), *self.cut_short_without_number()]
-        if damaged := [home.name for home in begun if not _is_being_written(home)]:
+        if damaged := [home.name for home in begun if time.time() - last_written(home) > WRITTEN_WITHIN]:
             cause = f"its newest save is cut short, and is no longer being written: {some(damaged)}"
             raise Refusal(self.root, cause, f"Restore it, or pass --iteration {newest.iteration} for the one before.")
         if passed := dict.fromkeys(home.name for home in (*begun, *(save.home for save in later))):

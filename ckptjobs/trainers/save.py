@@ -1,8 +1,10 @@
 """One save on disk. Little but names and file times is looked at, so thousands of saves can be asked about."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +36,13 @@ def megatron_folder(iteration: Iteration) -> str:
 
 def tracker_text(tracker: Path) -> str:
     return storage.read_bytes(tracker, 300).decode("utf-8-sig", "replace").strip()
+
+
+@cache
+def _any_of(trainers: "tuple[Trainer, ...]", *kinds: str) -> re.Pattern[str]:
+    """Trainers leave each other's files in their saves, so all of them are asked."""
+    patterns = (pattern for trainer in trainers for kind in kinds for pattern in getattr(trainer, kind))
+    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
 
 
 @dataclass(frozen=True)
@@ -94,6 +103,32 @@ class Save:
         if dcp.is_among(self.names):
             return dcp.index_names(self.names)
         return sorted({name for trainer in self.trainers for name in trainer.weight_files(self)})
+
+    def identifies(self, name: str) -> bool:
+        """Whether a file with this name, in `folder` or below it, is one by which the save is known again."""
+        return bool(_any_of(tuple(self.trainers), "tensor_files", "index_files").fullmatch(name))
+
+    def is_own_folder(self, name: str) -> bool:
+        """Whether this subfolder is a part of the save, though it may be named as a save is."""
+        return any(witness.startswith(f"{name}/") for witness in self._witnesses)
+
+    @property
+    def first_weights(self) -> Path | None:
+        """One file with weights, and the same one in each save of a run."""
+        is_dcp = not self.is_file and dcp.is_among(self.names)
+        names = [name for name in self.names if name.endswith(".distcp")] if is_dcp else self._witnesses
+        return self.folder / names[0] if names else None
+
+    @cached_property
+    def parts(self) -> list[str]:
+        """The names of the files that count, wherever in the save they are. A save that gains one has changed."""
+        trainers, listed = tuple(self.trainers), {self.home: self.names_at_home, self.folder: self.names}
+        is_part = _any_of(trainers, "tensor_files", "index_files", "side_files").fullmatch
+        is_folder = _any_of(trainers, "part_folders").fullmatch
+        inner = {folder / name for folder, names in listed.items() for name in names if is_folder(name)}
+        inner |= {self.folder / os.path.dirname(name) for name in self._witnesses if "/" in name}
+        listings = [*listed.values(), *(overlapped(storage.names, sorted(inner)) if inner else ())]
+        return [name for names in listings for name in names if is_part(name)]
 
     @property
     def has_weights(self) -> bool:

@@ -32,6 +32,7 @@ class _OneFile(Checkpoint):
 
 class TorchSave(Trainer):
     name = "torch.save"
+    tensor_files = (r".*\.(pt|pth|ckpt)",)
 
     def weight_files(self, save: Save) -> list[str]:
         return [name for name in save.names if name == _ACCELERATE_FILE]

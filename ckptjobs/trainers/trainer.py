@@ -139,6 +139,15 @@ class Trainer(ABC):
     needs_tracker: bool = False
     """Nothing but the tracker shows that a save is finished, so a job never takes the newest save without one."""
 
+    tensor_files: tuple[str, ...] = ()
+    """Regular expressions for the names of a save's files that hold tensors, the optimizer's too."""
+    index_files: tuple[str, ...] = ()
+    """The same for those that describe the tensors. A save is known again by what both kinds hold."""
+    side_files: tuple[str, ...] = ()
+    """The same for other files that reach the output, or that show a save to be finished."""
+    part_folders: tuple[str, ...] = ()
+    """The same for a save's subfolders that hold such files."""
+
     def weight_files(self, save: Save) -> list[str]:
         """By names alone, the files in `save.folder` that hold weights. A DCP folder is known without this."""
         return []

@@ -19,7 +19,7 @@ def nightly(tmp_path, monkeypatch):
 @pytest.fixture
 def gate(tmp_path, monkeypatch):
     gate = Gate(tmp_path / "gate")
-    monkeypatch.setenv("PYTHONPATH", str(FAULTS))
+    monkeypatch.setenv("PYTHONPATH", FAULTS)
     monkeypatch.setenv("GATE", str(gate.folder))
     yield gate
     gate.open()
@@ -29,6 +29,6 @@ def gate(tmp_path, monkeypatch):
 def fill_disk(tmp_path, monkeypatch):
     """`fill_disk(n)` makes the next n workers meet a full disk."""
     counter = tmp_path / "disk-full"
-    monkeypatch.setenv("PYTHONPATH", str(FAULTS))
+    monkeypatch.setenv("PYTHONPATH", FAULTS)
     monkeypatch.setenv("DISK_FULL", str(counter))
     return lambda times: counter.write_text(str(times))

@@ -12,6 +12,7 @@ from unittest import mock
 from ckptjobs.batch import clock, launch, local
 from tests.batch.project import Project
 from tests.faults.every_call import InlineExecutor, inline_worker
+from tests.helpers import save_dcp
 
 HOUR, DAY = 3600, 86400
 _job_ids = itertools.count(1)
@@ -68,6 +69,11 @@ class Nightly(Project):
 
     def damage(self, iteration, run="dense"):
         next(self.source(iteration, run).glob("*.distcp")).write_bytes(b"")
+
+    def diverge(self, iteration, run="dense"):
+        weights = {name: tensor * float("nan") for name, tensor in self.saved[run, iteration].items()}
+        save_dcp(weights, self.source(iteration, run))
+        self.touch(self.source(iteration, run))
 
     def is_well(self, **flags):
         result = self("status", **flags)

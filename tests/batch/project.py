@@ -13,8 +13,9 @@ import yaml
 
 from tests.helpers import assert_same_tensors, cli, hf_weights, randomized, save_dcp, tiny_model, words
 
-FAULTS = Path(__file__).with_name("faults")
 REPOSITORY = Path(__file__).parents[2]
+FAULTS = os.pathsep.join([str(Path(__file__).with_name("faults")), str(REPOSITORY)])
+"""A PYTHONPATH."""
 RECORD_AFTER = ["sh", "-c", 'printf "%s\\n" "$1" >> after.log', "sh", "{output}"]
 RECORD_ALERT = [
     "sh",

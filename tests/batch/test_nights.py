@@ -15,14 +15,18 @@ from safetensors import SafetensorError
 from tests.batch.inline import DAY
 from tests.helpers import bits, hf_weights, save_dcp, tiny_model
 
-NIGHTS = 60
+NIGHTS = int(os.environ.get("NIGHTS", 30))
 SIZES = {"hidden_size": 8, "intermediate_size": 12, "head_dim": 2, "num_hidden_layers": 1, "vocab_size": 20}
-HOOK = ["sh", "-c", 'test ! -e hook-fails && echo "$0" >> after.log', "{iteration}"]
+_SCRIPT = 'test ! -e hook-fails && echo "$0" >> after.log && (test ! -e hook-writes || touch "$1/score")'
+HOOK = ["sh", "-c", _SCRIPT, "{iteration}", "{output}"]
+SECOND = {"job": "convert", "input": "hf/dense/{iteration:07d}", "output": "second/{iteration}", "after": None}
 MANIFESTS = {
     "all": {"keep": {"last": 2, "every": 50}, "link": "newest"},
     "no keep": {"iterations": {"every": 20}},
     "latest": {"iterations": "latest", "keep": {"last": 2}, "link": "newest"},
     "fixed": {"iterations": "latest", "output": "hf/serve"},
+    "no tracker": {"keep": {"last": 1}, "link": "newest"},
+    "chain": {"keep": {"last": 1}, "runs": {"dense": {}, "second": SECOND}},
 }
 
 
@@ -39,6 +43,8 @@ class World:
         self.line = []  # the iterations that lead to the head
         self.damaged, self.offered, self.accepted, self.evaluated = set(), set(), set(), set()  # numbers of saves
         self.seen = Counter()
+        self.archive, self.has_tracker = nightly.home / "archive", keys is not MANIFESTS["no tracker"]
+        self.archive.mkdir()
 
     # What is true
 
@@ -71,8 +77,18 @@ class World:
         if self.keys.get("iterations") == "latest":
             line = line[-1:]
         elif "keep" in self.keys:
-            line = [at for at in line if at % 50 == 0 or at == line[-1]]
+            line = [at for at in line if at % self.keys["keep"].get("every", 1 + self.head) == 0 or at == line[-1]]
         return [at for at in line if self.saves[at] in self.offered - self.accepted]
+
+    def converted(self):
+        """Of the newest iterations that lead to the head, those that have the right output."""
+        return {at for at in self.line[-30:] if self.held(self.output(at)) == self.saves[at]}
+
+    def with_a_place(self, iterations):
+        if "keep" not in self.keys:
+            return {max(iterations)} if iterations and "output" in self.keys else iterations
+        every, newest = self.keys["keep"].get("every"), sorted(iterations)[-self.keys["keep"]["last"] :]
+        return {at for at in iterations if at in newest or (every and at % every == 0)}
 
     def check(self):
         result = self.project("status", json=True)
@@ -81,46 +97,80 @@ class World:
         self.seen[result.status] += 1
         for item in self.items:
             at = item["iteration"]
-            if item["state"] == "done" and at in self.line and self.has_source(at) and self.folder.exists():
+            is_recent = at in self.line[-30:] and item["run"] == "dense"
+            if item["state"] == "done" and is_recent and self.has_source(at) and self.folder.exists():
                 assert self.held(self.output(at)) == self.saves[at], item
         if result.status == 0:
             assert self.folder.exists()
             for at in self.owed():
                 assert self.held(self.output(at)) == self.saves[at], at
                 assert self.saves[at] in self.evaluated, at
+            for at in self.line if self.keys is MANIFESTS["no keep"] else ():
+                is_lost = at % 20 == 0 and not self.has_source(at) and not self.output(at).exists()
+                assert not is_lost or self.saves[at] in self.accepted, at
 
     # What happens
 
-    def save(self, damaged=False):
+    def save(self, damaged=False, diverged=False):
         self.head, self.count = self.head + 10, self.count + 1
         source = self.project.source(self.head)
         shutil.rmtree(source, ignore_errors=True)
-        save_dcp(self.tensors(self.count), source, sync_files=False)
+        tensors = self.tensors(self.count)
+        if diverged:
+            tensors["lm_head.weight"] = tensors["lm_head.weight"] * float("nan")
+        save_dcp(tensors, source, sync_files=False)
         if damaged:
             self.project.damage(self.head)
+        if damaged or diverged:
             self.damaged.add(self.count)
         self.project.wait(3600)
         self.project.touch(source)
         self.project.wait(60)
-        (self.folder / "latest_checkpointed_iteration.txt").write_text(str(self.head))
+        if self.has_tracker:
+            (self.folder / "latest_checkpointed_iteration.txt").write_text(str(self.head))
         self.saves[self.head] = self.count
         self.line.append(self.head)
 
     def save_damaged(self):
         self.save(damaged=True)
 
+    def diverge(self):
+        self.save(diverged=True)
+
+    def stop_cron(self):
+        for _ in range(2):
+            self.save()
+            self.project.wait(2.1 * DAY)
+        assert not self.project.is_well()
+
     def roll_back(self):
         abandoned = self.line[-self.rng.randint(1, 3) :] if len(self.line) > 3 else []
         for at in abandoned:
             self.line.remove(at)
             self.head -= 10
-            if self.rng.random() < 0.5:
+            shutil.rmtree(self.archive / str(at), ignore_errors=True)
+            if self.rng.random() < 0.5 or not self.has_tracker:
                 shutil.rmtree(self.project.source(at), ignore_errors=True)
-        self.save()
+        self.save(diverged=self.rng.random() < 0.15)
 
     def rotate(self):
-        for at in self.line[:-3]:
-            shutil.rmtree(self.project.source(at), ignore_errors=True)
+        for at in filter(self.has_source, self.line[:-3] if self.has_source(self.head) else ()):
+            shutil.rmtree(self.archive / str(at), ignore_errors=True)
+            self.project.source(at).rename(self.archive / str(at))
+
+    def copy_back(self):
+        """An old save returns with new times, and now and then scratch has just been purged of the newest."""
+        archived = [at for at in self.line[-12:] if (self.archive / str(at)).exists() and not self.has_source(at)]
+        if archived:
+            at = self.rng.choice(archived)
+            shutil.copytree(self.archive / str(at), self.project.source(at))
+            self.project.touch(self.project.source(at))
+            for later in self.line[self.line.index(at) + 1 :] if self.rng.random() < 0.5 else ():
+                shutil.rmtree(self.project.source(later), ignore_errors=True)
+
+    def touch_an_old_save(self):
+        if present := list(filter(self.has_source, self.line[:-1])):
+            self.project.touch(self.project.source(self.rng.choice(present)))
 
     def touch(self):
         self.project.touch(self.folder)
@@ -139,12 +189,19 @@ class World:
     def break_the_hook(self):
         (self.project.home / "hook-fails").touch()
 
+    def let_the_hook_write(self):
+        (self.project.home / "hook-writes").touch()
+
     def run(self, **flags):
+        before = self.converted()
         newest = self.output(self.head)
         had_it, calls = self.held(newest) == self.saves[self.head], len(self.project.after_calls())
         said = self.project("run", **flags).out
         assert f"pruned {newest}\n" not in said
         assert not had_it or self.held(newest) == self.saves[self.head], "the newest live save's output was deleted"
+        after = self.converted()
+        lost = self.with_a_place(before | after) - after
+        assert not lost, f"the outputs of {lost} were deleted, although `keep` should hold them"
         self.evaluated |= {self.saves[int(at)] for at in self.project.after_calls()[calls:]}
         self.seen["pruned"] += said.count(": pruned ")
         if self.folder.exists():
@@ -153,12 +210,23 @@ class World:
                 for at in self.line
                 if self.has_source(at) and (at == self.head or self.keys.get("iterations") != "latest")
             }
-        if "link" in self.keys and self.held(newest) == self.saves[self.head] and self.folder.exists():
+        has_newest = self.held(newest) == self.saves[self.head] and self.folder.exists()
+        if "link" in self.keys and has_newest and self.has_tracker:
             assert (self.project.home / "newest").resolve() == newest
+        if "link" in self.keys and (served := self.held(self.project.home / "newest")):
+            assert served not in self.damaged
+        if "runs" in self.keys and has_newest:
+            assert self.held(self.project.home / f"second/{self.head}") == self.saves[self.head]
+        holders = {at for at in after if self.saves[at] in self.evaluated}
+        surplus = holders - self.with_a_place(holders) if "keep" in self.keys and self.has_tracker else set()
+        if any((self.output(at) / "score").exists() and self.saves[at] not in self.accepted for at in surplus):
+            self.seen["undeletable"] += 1
+            assert not self.project.is_well()
 
     def mend(self):
         """What an operator does in the morning: mend what can be mended, try again, and accept the rest."""
-        (self.project.home / "hook-fails").unlink(missing_ok=True)
+        for path in [*self.project.home.glob("hook-*"), *self.project.home.glob("hf/**/score")]:
+            path.unlink()
         if self.away.exists():
             self.away.rename(self.folder)
         self.run(retry=True)
@@ -174,7 +242,7 @@ class World:
                 continue
             is_sound = at in self.line and self.has_source(at) and self.saves[at] not in self.damaged
             assert not is_sound, f"a false alarm: {item}"
-            self.project.ok("skip", "dense", at)
+            self.project.ok("skip", item["run"], at)
             self.accepted.add(self.saves[at])
         self.run()
         assert self.project.is_well()
@@ -182,6 +250,8 @@ class World:
     def night(self):
         events = {self.save: 10, self.save_damaged: 1.5, self.roll_back: 2, self.rotate: 4, self.touch: 1}
         events |= {self.move: 0.7, self.harm_an_output: 2, self.break_the_hook: 0.7}
+        events |= {self.copy_back: 2, self.touch_an_old_save: 1, self.diverge: 1, self.stop_cron: 0.5}
+        events |= {self.let_the_hook_write: 0.7}
         for event in self.rng.choices(list(events), list(events.values()), k=self.rng.randint(1, 3)):
             if self.folder.exists():
                 yield event

@@ -18,7 +18,7 @@ def test_run_converts_each_item_once_and_a_second_run_does_nothing(project):
     project.save(100, 200)
     project.write(after=RECORD_AFTER)
     assert project.states() == {100: "pending", 200: "pending"}
-    assert not (project.home / "state").exists()
+    assert not (project.home / "hf").exists()
 
     project.ok("run")
 
@@ -205,7 +205,7 @@ def test_a_failed_after_shows_and_runs_again_only_on_retry(project):
 def test_after_still_runs_once_if_the_task_is_killed_just_before_it(project):
     project.save(100)
     project.write(after=RECORD_AFTER)
-    project.start("run", env={"PYTHONPATH": str(FAULTS), "KILL_TASK": "1"}).communicate()
+    project.start("run", env={"PYTHONPATH": FAULTS, "KILL_TASK": "1"}).communicate()
     project.assert_converted(100)
     assert (project.states(), project.after_calls()) == ({100: "failed"}, [])
 
@@ -217,13 +217,13 @@ def test_verify_keeps_a_bad_output_from_being_published(project):
     project.save(100, 200)
     project.saved["dense", 200]["model.norm.weight"][3] = float("nan")
     save_dcp(project.saved["dense", 200], project.source(200))
-    project.write(verify={"values": True})
+    project.write(verify={"values": True}, options={"allow_non_finite": True})
 
     assert project("run").status == 1
 
     assert project.states() == {100: "done", 200: "failed"}
     assert "model.norm.weight" in project.item(200)["reason"]
-    assert not project.output(200).exists()
+    assert os.listdir(project.output(200).parent) == ["0000100"]
     assert project.conversions() == 2
 
 

@@ -2,7 +2,7 @@
 
 import time
 
-from ckptjobs.batch import manifest, slurm, survey
+from ckptjobs.batch import endings, items, manifest, slurm, survey
 from ckptjobs.batch.commands.shared import OnManifest
 from ckptjobs.batch.ledger import Ledger, Note, note_path
 from ckptjobs.core import exits
@@ -25,7 +25,11 @@ def main(options: Options) -> int:
         deadline = time.monotonic() + _PATIENCE
         while any(view.alive for view in slurm.queue(loaded).values()) and time.monotonic() < deadline:
             time.sleep(0.5)
-        for record in [record for record in ledger.records.values() if record.open and record.lane]:
+        records = [record for record in ledger.records.values() if record.open and record.lane]
+        hidden = endings.out_of_sight([record for record in records if record.jobs[-1] not in jobs], {})
+        for key, why in hidden.items():
+            print(f"{items.name_of(key)}: not cancelled, because {why}")
+        for record in (record for record in records if record.key not in hidden):
             note = Note.read(note_path(ledger.logs(record.batch), record.attempt))
             if not note or note.ending == "failed":
                 note = Note("interrupted", f"job {record.jobs[-1]} was cancelled", (note or record).failures)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 import textwrap
 from pathlib import Path
@@ -17,6 +18,7 @@ from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import Flags, Folder, ModelName, Positional
 from ckptjobs.trainers import registry, runs
 from ckptjobs.trainers.huggingface import run_settings
+from ckptjobs.trainers.huggingface.file_names import ADAPTER_CONFIG, LOGS
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
 from ckptjobs.trainers.save import Save
 from ckptjobs.trainers.trainer import Trainer
@@ -42,17 +44,18 @@ _RUN = """\
 {name}:
   job: {job}
   input: {input}
-  iterations: latest            # or all, [500, 1000], {{every: 2000, from: 10000}}
+  iterations: latest            # or all, best, final, [500, 1000], {{every: 2000, from: 10000}}
   output: {output}
 {options}
 """
 _IDEAS = """\
     # keep: {last: 5, every: 20000}                # delete this manifest's other outputs
-    # after: [sbatch, eval.sbatch, "{output}"]     # runs once for each new output
+    # after: [sbatch, eval.sbatch, "{output}", "{results}"]    # for each new output; write only to {results}
     # link: serve/{run}                            # always leads to the newest output
     # max_age: 2d                                  # `status` fails if no new output comes
     # on_failure: [./alert.sh, "{run}", "{reason}"]
 """
+_SETTINGS = re.compile(r"\..*|.*\.(jsonl?|ya?ml|toml|txt|md|sh|sbatch|py)", re.DOTALL)
 _DEGREES = "  target_tp: 1                  # or a list, such as [4, 2]"
 _OUTPUT_BY_DEGREE = "converted/{run}/{iteration}-tp{target_tp}"
 
@@ -72,14 +75,28 @@ class Options(base.Options):
     """The run's name. The default is its folder's."""
 
 
-def _newest_known(path: Path) -> tuple[Trainer, Save]:
+def _newest_known(path: Path) -> tuple[Trainer, Save] | None:
+    """None for a run that has not saved yet. Its folder may hold logs and settings."""
     if not storage.exists(path):
         raise Refusal(path, "there is no such folder", "Name a training run's folder, or one checkpoint.")
     saves = sorted(runs.saves(path), key=lambda save: save.finished)
     for save in [*reversed(saves), runs.at(path)]:
         if trainer := registry.detect(save):
             return trainer, save
-    raise registry.unknown(runs.at(path))
+    others = [name for name in storage.names(path) if not (LOGS.fullmatch(name) or _SETTINGS.fullmatch(name))]
+    if others or storage.is_file(path):
+        raise registry.unknown(runs.at(path))
+    return None
+
+
+def _has_lora(trainer: Trainer, save: Save) -> bool:
+    if "lora" not in trainer.options or not save.finished:
+        return False
+    return any("lora_A" in name or "lora_embedding_A" in name for name in trainer.read(save).state.weights)
+
+
+def _names_its_origin(save: Save) -> bool:
+    return bool(run_settings.saved_model(save.surroundings)) or ADAPTER_CONFIG in save.parts
 
 
 def _quoted(text: str) -> str:
@@ -92,11 +109,12 @@ def _seen_from(manifest: Path, path: Path) -> str:
     return os.path.join(".", path.relative_to(home)) if path.is_relative_to(home) else str(path)
 
 
-def _output_and_options(trainer: Trainer, save: Save, origin: str | None) -> tuple[str, str]:
-    if trainer.job != "convert":
+def _output_and_options(found: tuple[Trainer, Save] | None, origin: str | None, has_lora: bool) -> tuple[str, str]:
+    trainer, save = found or (None, None)
+    if trainer and trainer.job != "convert":
         has_degree = jobs.options_of(trainer.job).takes_target_tp({})
         return (_OUTPUT_BY_DEGREE, _DEGREES) if has_degree else ("converted/{run}/{iteration}", "")
-    if trainer is HUGGING_FACE and save.iteration is None:  # a model that is to be trained
+    if trainer is HUGGING_FACE and save and save.iteration is None and not has_lora:  # a model that is to be trained
         return (
             _OUTPUT_BY_DEGREE,
             f"{_DEGREES}\n  options:\n    to: megatron",
@@ -104,20 +122,26 @@ def _output_and_options(trainer: Trainer, save: Save, origin: str | None) -> tup
     lines = ["  options:", "    to: hf                      # or megatron, or dcp"]
     if origin:
         lines.append(f"    origin_hf_dir: {_quoted(origin)}    # a folder or a Hub id")
+    elif not found:
+        lines.append("    # origin_hf_dir: Qwen/Qwen3-8B    # needed unless the trainer saves the model's config")
+    if has_lora:
+        lines.append("    lora: merge                 # or adapter, to write the adapter alone")
     return "hf/{run}/{iteration:07d}", "\n".join(lines)
 
 
-def _entry(options: Options) -> tuple[str, str, Trainer, bool]:
+def _entry(options: Options) -> tuple[str, str, Trainer | None, bool]:
     """The run's name and YAML, its trainer, and whether the origin is still to be filled in."""
     folder, manifest, origin = options.checkpoint, options.manifest, options.origin_hf_dir
-    trainer, save = _newest_known(folder)
-    lacks_origin = trainer.job == "convert" and not origin and not run_settings.saved_model(save.surroundings)
+    found = _newest_known(folder)
+    trainer, has_lora = found[0] if found else None, bool(found and _has_lora(*found))
+    job = trainer.job if trainer else "convert"
+    lacks_origin = bool(found and job == "convert" and not origin and not _names_its_origin(found[1]))
     if origin and storage.exists(Path(origin)):
         origin = _seen_from(manifest, Path(origin))
-    output, rest = _output_and_options(trainer, save, "/path/to/the/origin" if lacks_origin else origin)
+    output, rest = _output_and_options(found, "/path/to/the/origin" if lacks_origin else origin, has_lora)
     name = options.name or storage.real(folder).name or "run"
     spelt = _quoted(_seen_from(manifest, folder).replace("{", "{{").replace("}", "}}"))
-    text = _RUN.format(name=_quoted(name), job=trainer.job, input=spelt, output=output, options=rest)
+    text = _RUN.format(name=_quoted(name), job=job, input=spelt, output=output, options=rest)
     try:
         text.encode()
     except UnicodeError:
@@ -159,8 +183,9 @@ def main(options: Options) -> int:
     if options.add:
         _add(storage.real(manifest), name, entry)
     else:
-        _create(manifest, entry, trainer.job)
+        _create(manifest, entry, trainer.job if trainer else "convert")
     did = f"added the run {name!r} to {manifest}" if options.add else f"wrote {manifest}"
     edit = "Set origin_hf_dir in it, then try" if lacks_origin else "Try"
-    print(f"{did}, for {trainer.name}'s saves. {edit}: ckptjobs submit --dry-run {manifest}")
+    saves = f"{trainer.name}'s saves" if trainer else "a run that has not saved yet"
+    print(f"{did}, for {saves}. {edit}: ckptjobs submit --dry-run {manifest}")
     return exits.DONE

@@ -2,15 +2,16 @@
 
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
-from ckptjobs.batch import items, manifest, survey
-from ckptjobs.batch.commands import history
+from ckptjobs.batch import endings, history, items, manifest, survey
 from ckptjobs.batch.commands.shared import OnRun
-from ckptjobs.batch.ledger import Ledger
+from ckptjobs.batch.history import Event
+from ckptjobs.batch.ledger import Ledger, log_paths
 from ckptjobs.core import exits, storage
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import ItemIteration, Positional
@@ -24,36 +25,64 @@ class Options(OnRun):
     """Which attempt, as `ckptjobs history` numbers them. The default is the latest that has a log."""
 
 
-def _with_logs(tried: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _logs(ledger: Ledger, attempt: Event) -> list[Path]:
+    return [path for path in map(Path, log_paths(ledger.logs(attempt.batch), attempt.jobs)) if storage.exists(path)]
+
+
+def _with_logs(ledger: Ledger, tried: list[Event]) -> list[Event]:
     """The latest attempt that has a log at each degree, of the newest iteration that has one."""
-    found: dict[object, dict[str, Any]] = {}
-    for entry in reversed(sorted(tried, key=lambda entry: order(entry["iteration"]))):  # noqa: C413
-        if any(entry["iteration"] != other["iteration"] for other in found.values()):
+    found: dict[object, Event] = {}
+    for attempt in reversed(sorted(tried, key=lambda attempt: order(attempt.iteration))):  # noqa: C413
+        if any(attempt.iteration != other.iteration for other in found.values()):
             break
-        if logs := [path for path in map(Path, entry["logs"]) if storage.exists(path)]:
-            found.setdefault(entry["target_tp"], entry | {"logs": logs})
+        if attempt.target_tp not in found and _logs(ledger, attempt):
+            found[attempt.target_tp] = attempt
     return list(reversed(found.values()))
 
 
-def _no_log(ledger: Ledger, options: Options, tried: list[dict[str, Any]]) -> Refusal:
+def _numbered(tried: list[Event], number: int) -> list[Event]:
+    """Each item's attempt with this number."""
+    counts: Counter[object] = Counter()
+    found = []
+    for attempt in tried:
+        counts[attempt.key] += 1
+        if counts[attempt.key] == number:
+            found.append(attempt)
+    return found
+
+
+def _chosen(ledger: Ledger, options: Options) -> list[Event]:
+    """The ledger has each item's latest attempt. The history is read only as far back as the others require."""
     name = items.name_of((options.run, options.iteration, None))
-    if tried and options.attempt and all(entry["attempt"] != options.attempt for entry in tried):
-        return Refusal(name, f"it has had no attempt {options.attempt}", "`ckptjobs history` lists the attempts.")
-    state = tried[-1]["what"] if tried else survey.take(ledger).of(options.run, options.iteration)[-1].state
-    fix = "A log appears when a job starts, if its node can write to `state_dir`."
-    return Refusal(name, f"this item is {state}, and has no log", fix)
+    endings.settle(ledger)
+    records = [record for record in ledger.records.values() if record.attempt and record.run == options.run]
+    tried = [record.event("", "") for record in records if options.iteration in (None, record.iteration)]
+    months = ledger.attempts_by_month(options.run, options.iteration)
+    if options.attempt:
+        tried = history.in_order([*(attempt for month in months for attempt in month), *tried])
+        if tried and not _numbered(tried, options.attempt):
+            raise Refusal(name, f"it has had no attempt {options.attempt}", "`ckptjobs history` lists the attempts.")
+        return _with_logs(ledger, _numbered(tried, options.attempt))
+    while not (chosen := _with_logs(ledger, history.in_order(tried))):
+        month = next(months, None)
+        if month is None:
+            break
+        tried += month
+    return chosen
 
 
 def main(options: Options) -> int:
     ledger = Ledger(manifest.load(options.manifest))
-    tried = [entry for entry in history.entries(ledger) if entry["run"] == options.run and entry["attempt"]]
-    tried = [entry for entry in tried if options.iteration in (None, entry["iteration"])]
-    chosen = _with_logs([entry for entry in tried if options.attempt in (None, entry["attempt"])])
+    chosen = _chosen(ledger, options)
     if not chosen:
-        raise _no_log(ledger, options, tried)
-    for entry in chosen:
-        for path in entry["logs"]:
-            print(f"==> {items.name_of((options.run, entry['iteration'], entry['target_tp']))}: {path} <==")
+        state = survey.take(ledger).of(options.run, options.iteration)[-1].state
+        fix = "A log appears when a job starts, if its node can write to `state_dir`."
+        raise Refusal(
+            items.name_of((options.run, options.iteration, None)), f"this item is {state}, and has no log", fix
+        )
+    for attempt in chosen:
+        for path in _logs(ledger, attempt):
+            print(f"==> {items.name_of(attempt.key)}: {path} <==")
             with open(path, encoding="utf-8", errors="replace") as file:
                 shutil.copyfileobj(file, sys.stdout)
     return exits.DONE

@@ -79,8 +79,8 @@ def main(options: Options) -> int:
         return [row for row in seen.due(retry=True) if row.item.key in keys]
 
     if not options.local:
-        status = starting.submit(loaded, options.run, choose)[2]
-        return max(status, starting.wait(loaded, options.run) if options.wait else exits.DONE)
+        _, due, status = starting.submit(loaded, options.run, choose)
+        return max(status, starting.wait(loaded, options.run, due) if options.wait else exits.DONE)
     bad = [
         row
         for row in starting.run_here(loaded, options.run, choose).rows

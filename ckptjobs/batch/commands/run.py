@@ -9,6 +9,11 @@ class Options(Starting):
 
 
 def main(options: Options) -> int:
-    seen = starting.run_here(manifest.load(options.manifest), options.only, lambda seen: seen.due(options.retry))
+    loaded = manifest.load(options.manifest)
+    if options.dry_run:
+        from ckptjobs.batch.forecast import dry_run
+
+        return dry_run(loaded, options.only, options.retry, on_slurm=False)
+    seen = starting.run_here(loaded, options.only, lambda seen: seen.due(options.retry))
     report.complain(seen)
     return starting.exit_status(seen.troubles)

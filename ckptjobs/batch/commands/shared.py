@@ -27,3 +27,6 @@ class OnSomeRuns(OnManifest):
 class Starting(OnSomeRuns):
     retry: bool = False
     """Take failed and refused items too, though nothing about them has changed."""
+    dry_run: bool = False
+    """Plan each run's newest item, and fail as its job would. Show the items and the space that they need, and
+    change nothing."""

@@ -38,6 +38,7 @@ def main(options: Options) -> int:
     if options.prometheus and (options.json_ or options.state):
         raise Refusal("--prometheus", "this cannot go with --json or --state", "Leave one out.")
     seen = survey.take(Ledger(manifest.load(options.manifest)), options.only)
+    seen.ledger.remember_saves()
     if options.prometheus:
         print(metrics.text(seen))
     elif options.json_:

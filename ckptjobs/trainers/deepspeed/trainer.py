@@ -43,6 +43,7 @@ class DeepSpeed(Trainer):
     options = Trainer.options | {"tag"}
     save_names = (tags.DEFAULT_TAG,)
     trackers = tags.TRACKERS
+    part_folders = (tags.DEFAULT_TAG, tags.FIXED_TAG.pattern)
 
     def weight_files(self, save: Save) -> list[str]:
         """Every save writes its model files anew. Where the Trainer left the model beside the tag, that is enough."""

@@ -1,5 +1,6 @@
 """FSDP's saves: a DCP folder, DCP as safetensors, or a `torch.save` file for each rank."""
 
+import re
 from pathlib import Path
 
 from ckptjobs.core import storage
@@ -53,6 +54,10 @@ class Fsdp(Trainer):
     model_folders = tuple(dict.fromkeys(filter(None, (convention.model_folder for convention in CONVENTIONS))))
     trackers = (TRACKER,)
     links = tuple(convention.link for convention in CONVENTIONS if convention.link)
+    tensor_files = (r".*\.distcp",)
+    index_files = (r".*(\.metadata|metadata\.json)",)
+    side_files = tuple(re.escape(convention.last_file) for convention in CONVENTIONS if convention.last_file)
+    part_folders = (r"optim|optimizer(_[0-9]+)?",)
 
     def weight_files(self, save: Save) -> list[str]:
         return rank_files.among(save.names) + dcp_safetensors.shards_among(save.names)

@@ -3,7 +3,7 @@
 import re
 
 from ckptjobs.formats import dcp_safetensors, safetensors_file, torch_file
-from ckptjobs.trainers.huggingface import adapter_folder, folder, matching, precision, run_settings
+from ckptjobs.trainers.huggingface import adapter_folder, file_names, folder, matching, precision, run_settings
 from ckptjobs.trainers.huggingface.matching import Found
 from ckptjobs.trainers.huggingface.origin import Origin
 from ckptjobs.trainers.save import Save
@@ -33,6 +33,10 @@ class ModelFolder(Checkpoint):
 
 class HuggingFace(Trainer):
     name = "Hugging Face"
+    tensor_files = (r".*\.(safetensors|bin)",)
+    index_files = (r".*(config|\.index)\.json",)
+    side_files = (file_names.NEEDED.pattern,)
+    part_folders = (r"huggingface|\.hf_metadata|tokenizer",)
 
     def weight_files(self, save: Save) -> list[str]:
         return list(filter(_WEIGHT_FILE.fullmatch, save.names)) or self._named_adapters(save)

@@ -116,6 +116,7 @@ class Megatron(Trainer):
     save_names = ("iter_([0-9]{1,18})",)
     trackers = (TRACKER,)
     needs_tracker = True
+    index_files = (r".*run_config\.yaml",)
 
     def weight_files(self, save: Save) -> list[str]:
         return megatron_llm.rank_files(save)

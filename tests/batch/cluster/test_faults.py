@@ -17,7 +17,7 @@ def test_a_submit_that_is_killed_after_sbatch_loses_no_item_and_doubles_none(pro
 
     def submit_new_items(killed_at):
         project.save(*range(len(project.saved), len(project.saved) + 2))
-        fault = {"PYTHONPATH": str(FAULTS), "KILL_SUBMIT": str(killed_at), "STEPS": str(listing)}
+        fault = {"PYTHONPATH": FAULTS, "KILL_SUBMIT": str(killed_at), "STEPS": str(listing)}
         submit = project.start("submit", env=fault)
         submit.communicate()
         return submit.returncode, listing.read_text().splitlines()
