@@ -23,8 +23,10 @@ def assert_computes_as_under_version_5(folder, name):
 
 @pytest.mark.parametrize("name", [name for name in KNOWN_TO_4 if name in transformers.CONFIG_MAPPING])
 def test_a_config_that_was_worked_out_means_the_same_to_both_versions(tmp_path, name):
-    ok("hf-to-megatron", input_dir=SAVED / name / "hf", output_dir=tmp_path / "run")
-    ok("megatron-to-hf", load=tmp_path / "run", model_type=name, output_dir=tmp_path / "out")
+    is_inexact = name == "ernie4_5_moe"  # Megatron's router is not this family's
+    ok("hf-to-megatron", input_dir=SAVED / name / "hf", output_dir=tmp_path / "run", allow_incomplete_flags=is_inexact)
+    flags = {"model_type": name, "allow_origin_mismatch": is_inexact}
+    ok("megatron-to-hf", load=tmp_path / "run", output_dir=tmp_path / "out", **flags)
     assert_computes_as_under_version_5(tmp_path / "out", name)
 
 
