@@ -21,7 +21,7 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 from ckptjobs import storage
-from ckptjobs.core.errors import Refusal, log
+from ckptjobs.core.errors import Difference, Refusal, log
 from ckptjobs.engine.plan import File, Unit
 from ckptjobs.engine.replace import Entries
 from ckptjobs.storage.claim import Claim
@@ -152,7 +152,7 @@ class Staging:
 def staged(output: Location, key: str, share: tuple[int, int] | None = None) -> Iterator[Staging]:
     """Claim the output's work folder, alone or as task `share[0]` of `share[1]` that write one plan together.
 
-    Finished units outlive a signal, a kill and a machine's failure, but not a refusal.
+    Finished units outlive a signal, a kill and a machine's failure, but not a refusal or a failed check.
     """
     work = work_folder(output)
     team = f"{key}-{share[1]}-" if share else ""
@@ -170,7 +170,7 @@ def staged(output: Location, key: str, share: tuple[int, int] | None = None) -> 
             try:
                 yield staging
                 may_resume = False
-            except Refusal:
+            except (Refusal, Difference):
                 may_resume = False
                 raise
             finally:

@@ -28,11 +28,12 @@ class Options(ToAnyTarget):
     to: ModelTarget = "hf"
     """What to write: hf, megatron or dcp."""
     iteration: Annotated[IterationOption | None, Flags(("--ckpt-step",))] = None
-    """Which iteration of a run to take. The default is the one that its tracker names, else the newest finished one."""
+    """Which iteration of a run to take, or the Trainer's `best` or `final` model. The default is the one that the
+    run's tracker names, else the newest finished one."""
 
     @classmethod
     def takes_target_tp(cls, given: Mapping[str, object]) -> bool:
-        return given.get("to") == "megatron"
+        return str(given.get("to")).lower() == "megatron"
 
     @model_validator(mode="after")
     def _suits_the_target(self) -> Self:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, log
+from ckptjobs.core.options import BestOrFinal
 from ckptjobs.core.patterns import Patterns
 from ckptjobs.engine.receipt import Iteration
 from ckptjobs.hf.folder import ModelFolder
@@ -53,7 +54,7 @@ def open_window(conversion: Conversion, last: int, every: int | None) -> list[In
     return [*(runs.open_for_job(run, save.iteration) for save in chosen[:-1]), (trainer, end)]
 
 
-def open_any(path: Location, iteration: Iteration | None = None, *, values: bool = True) -> Input:
+def open_any(path: Location, iteration: Iteration | BestOrFinal | None = None, *, values: bool = True) -> Input:
     """For a tool. Without `values`, the weights of a model on the Hub are not downloaded."""
     on_hub = _on_hub(path)
     if on_hub and not values and iteration is None and on_hub.headers:

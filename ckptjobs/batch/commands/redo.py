@@ -10,11 +10,11 @@ from ckptjobs.batch.rows import LIVE, Row
 from ckptjobs.batch.survey import Survey
 from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal, log
-from ckptjobs.core.options import IterationOption, Positional
+from ckptjobs.core.options import ItemIteration, Positional
 
 
 class Options(OnRun):
-    iteration: Annotated[IterationOption, Positional]
+    iteration: Annotated[ItemIteration, Positional]
     """A number, or release."""
     local: bool = False
     """Convert on this machine, as `run` does, and not on Slurm."""
@@ -79,8 +79,8 @@ def main(options: Options) -> int:
         return [row for row in seen.due(retry=True) if row.item.key in keys]
 
     if not options.local:
-        status = starting.submit(loaded, options.run, choose)[2]
-        return max(status, starting.wait(loaded, options.run) if options.wait else exits.DONE)
+        _, due, status = starting.submit(loaded, options.run, choose)
+        return max(status, starting.wait(loaded, options.run, due) if options.wait else exits.DONE)
     bad = [
         row
         for row in starting.run_here(loaded, options.run, choose).rows

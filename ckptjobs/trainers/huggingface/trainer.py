@@ -36,6 +36,10 @@ class ModelCheckpoint(Checkpoint):
 
 class HuggingFace(Trainer):
     name = "Hugging Face"
+    tensor_files = (r".*\.(safetensors|bin)",)
+    index_files = (r".*(config|\.index)\.json",)
+    side_files = (file_names.NEEDED.pattern,)
+    part_folders = (r"huggingface|\.hf_metadata|tokenizer",)
 
     def weight_files(self, save: Save) -> list[str]:
         return list(filter(_WEIGHT_FILE.fullmatch, save.names)) or self._named_adapters(save)
