@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptjobs import jobs, storage
+from ckptjobs.batch import windows
 from ckptjobs.batch.manifest import Run, Variant, digest
 from ckptjobs.core import exits
 from ckptjobs.core.cached import cached_property
@@ -177,7 +178,13 @@ def tracked(run: Run) -> int | None:
 
 
 def selected(run: Run, saves: Mapping[Iteration, Save]) -> set[Iteration]:
-    """What the manifest asks for today. `latest` is the newest finished save, and those in progress after it."""
+    """What the manifest asks for today."""
+    in_order = [saves[at] for at in sorted(saves, key=order)]
+    return {at for at in _listed(run, saves) if at not in saves or windows.is_full(run, in_order, saves[at])}
+
+
+def _listed(run: Run, saves: Mapping[Iteration, Save]) -> set[Iteration]:
+    """`latest` is the newest finished save, and those in progress after it."""
     if isinstance(run.iterations, frozenset):
         return {*run.iterations, *(_by_word(run, runs.saves(input_root(run))) if run.words and saves else ())}
     if run.iterations != "latest":

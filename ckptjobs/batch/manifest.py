@@ -55,6 +55,8 @@ class Variant:
     uses_hub: bool
     placeless: str = ""
     """`digest`, but for where the `folders` are."""
+    window: tuple[int, int | None] | None = None
+    """`last` and `every`, for a job that averages."""
 
 
 @dataclass(frozen=True)
@@ -295,7 +297,12 @@ def _one_or_more(node: Node) -> list[Node]:
 
 def _variants(job: str, options: Node, degrees: Node | None) -> tuple[Variant, ...]:
     kind = jobs.options_of(job)
-    instead = {kind.input_field: "input", kind.output_field: "output", "iteration": "iterations"}
+    instead = {
+        kind.input_field: "input",
+        kind.output_field: "output",
+        "iteration": "iterations",
+        "more_inputs": "input",
+    }
     spellings = kind.spellings()
     spellings |= {key.replace("_", "-"): field for key, field in spellings.items()}
     fields: dict[str, Node] = {}
@@ -333,7 +340,7 @@ def _typed(kind: type[JobOptions], place: Node, fields: Mapping[str, Node]) -> J
 def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
     kind = jobs.options_of(job)
     typed = _typed(kind, place, fields)
-    folders, uses_hub = {}, False
+    folders, uses_hub, values = {}, False, dict(typed)
     for name in fields:
         value = getattr(typed, name)
         if name in _ORIGINS and _is_hub_id(value, place.file):
@@ -351,6 +358,7 @@ def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
         folders=folders,
         uses_hub=uses_hub,
         placeless=digest([job, {name: None if name in folders else value for name, value in decisive.items()}]),
+        window=(values["last"], values["every"]) if values.get("last") else None,
     )
 
 

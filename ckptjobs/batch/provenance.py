@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptjobs import storage
-from ckptjobs.batch import clock, contents
+from ckptjobs.batch import clock, contents, windows
 from ckptjobs.batch.contents import Sighting
 from ckptjobs.batch.items import Item
 from ckptjobs.batch.ledger import Record
@@ -39,7 +39,7 @@ def stamp(
         "attempt": attempt,
         "began": clock.now(),
         "image_digest": image_digest,
-    }
+    } | ({"window": windows.sight(item.run, save)} if item.variant.window else {})
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ class Published:
     sizes: Mapping[str, int]
     parts: Mapping[str, int] | None
     """`contents.parts` of the source."""
+    window: Mapping[str, list[str]]
+    """`windows.sight` of the source."""
 
 
 def _is_gone(manifest: Path) -> bool:
@@ -87,14 +89,18 @@ def read_at(output: Path, reader: Path) -> Published | None:
     saved_at, began = (batch.get(key) for key in ("source_saved_at", "began"))
     parts = batch.get("source_parts")
     has_counts = parts is None or (isinstance(parts, dict) and all(type(count) is int for count in parts.values()))
-    if not has_counts or not all(isinstance(time, int | float | None) for time in (saved_at, began)):
+    window = batch.get("window", {})
+    is_window = isinstance(window, dict) and all(list(map(type, seen)) == [str, str] for seen in window.values())
+    if not (has_counts and is_window) or not all(isinstance(time, int | float | None) for time in (saved_at, began)):
         raise Corrupt(output / receipt.NAME, "this receipt is damaged", "Move the output away.")
     keys = ("run", "iteration", "options_digest", "placeless_digest", "origin_contents", "attempt")
     run, iteration, options, placeless, origin, attempt = map(batch.get, keys)
     source = Sighting(str(batch.get("source_fingerprint")), str(batch.get("source_contents") or ""), saved_at)
     made_at = min(file.st_mtime, began or file.st_mtime)  # `touch` moves the file's time
     sizes = {name: entry["size"] for name, entry in found.files.items()}
-    return Published(manifest, own, run, iteration, options, placeless, origin, attempt, source, made_at, sizes, parts)
+    return Published(
+        manifest, own, run, iteration, options, placeless, origin, attempt, source, made_at, sizes, parts, window
+    )
 
 
 def require_free(item: Item, published: Published | None) -> None:
@@ -206,7 +212,7 @@ def standing(
     return replace(
         found,
         record=record,
-        saved_again=known != same_iteration.source,
+        saved_again=known != same_iteration.source or windows.saved_again(save, same_iteration.window),
         gained=tuple(gained),
         other_options=not same_options,
         forced=record.forced and same_iteration.attempt != record.attempt,

@@ -50,8 +50,9 @@ def open_window(conversion: Conversion, last: int, every: int | None) -> list[In
     saves = runs.saves(end.save.root or conversion.input_dir)
     chosen = window.window(saves, end.save, last, every)
     window.require_full(chosen, saves, last, every)
-    run = end.save.root or conversion.input_dir
-    return [*(runs.open_for_job(run, save.iteration) for save in chosen[:-1]), (trainer, end)]
+    for save in chosen[:-1]:
+        runs.require_no_twin(save)
+    return [*(runs.open_for_job(window.same_part(save, end.save), None) for save in chosen[:-1]), (trainer, end)]
 
 
 def open_any(path: Location, iteration: Iteration | BestOrFinal | None = None, *, values: bool = True) -> Input:

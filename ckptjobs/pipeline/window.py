@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ckptjobs.core.errors import Refusal, some
+from ckptjobs.storage.location import Location
 from ckptjobs.trainers.save import Save, order
 
 MOST_INPUTS = 256
@@ -19,6 +20,11 @@ def window(saves: Sequence[Save], end: Save, last: int, every: int | None) -> li
         if 0 <= order(save.iteration) <= order(chosen[-1].iteration) - (every or 1) and save.has_weights:
             chosen.append(save)  # one that is cut short is refused when it is read
     return chosen[::-1]
+
+
+def same_part(save: Save, end: Save) -> Location:
+    """Where `end` is a part of an iteration, such as its `ema/`, that part of another iteration."""
+    return save.home / end.home.name if end.is_part else save.home
 
 
 def require_full(chosen: Sequence[Save], saves: Sequence[Save], last: int, every: int | None) -> None:

@@ -46,6 +46,8 @@ class SaveRules(Protocol):
 
     def is_writing(self, save: "Save") -> bool: ...
 
+    def __hash__(self) -> int: ...
+
 
 @cache
 def _any_of(trainers: tuple[SaveRules, ...], *kinds: str) -> re.Pattern[str]:
@@ -96,12 +98,14 @@ class Save:
         return self.names_at_home if self.folder == self.home else storage.names(self.folder)
 
     @property
+    def is_part(self) -> bool:
+        """The user named a part of the iteration, such as one model's folder."""
+        return self.root is not None and Path(os.path.abspath(self.home)).parent != Path(os.path.abspath(self.root))
+
+    @property
     def surroundings(self) -> list[Location]:
         """The folders of this save, innermost first, in which its trainer may have left a config."""
-        folders = [self.folder, self.home]
-        parent = Path(os.path.abspath(self.home)).parent
-        if self.root and parent != Path(os.path.abspath(self.root)):  # the user named a part of the iteration
-            folders.append(parent)
+        folders = [self.folder, self.home, *([Path(os.path.abspath(self.home)).parent] if self.is_part else [])]
         return list(dict.fromkeys(folders))
 
     @cached_property
