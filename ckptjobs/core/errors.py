@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+from ckptjobs.core.url import Url
+
 log = logging.getLogger("ckptjobs")
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -17,9 +19,10 @@ _NUMBER = re.compile(r"(0*)([0-9]+)")
 class Refusal(Exception):
     """Bad input or options. Nothing was written, and the command exits with status 2."""
 
-    def __init__(self, where: str | os.PathLike[str], cause: str, fix: str) -> None:
-        super().__init__(os.fspath(where), cause, fix)
-        self.where, self.cause, self.fix = os.fspath(where), cause, fix
+    def __init__(self, where: str | os.PathLike[str] | Url, cause: str, fix: str) -> None:
+        self.where = str(where) if isinstance(where, Url) else os.fspath(where)
+        self.cause, self.fix = cause, fix
+        super().__init__(self.where, cause, fix)
 
     def __str__(self) -> str:
         return f"{self.where}: {self.cause}.\n{self.fix}"

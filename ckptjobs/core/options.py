@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, ValidationError
 from typing_extensions import Self
 
 from ckptjobs.core.errors import Refusal
+from ckptjobs.core.url import Url, located
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,13 @@ def _folder(value: object) -> object:
     return os.path.expanduser(text)
 
 
+def _location(value: object) -> Path | Url:
+    text = _folder(value)
+    if not isinstance(text, str):
+        raise ValueError("a path must be a text")
+    return located(text)
+
+
 def _iteration(value: object) -> object:
     if value == "release" or re.fullmatch(r"[0-9]{1,18}", str(value)):
         return value if value == "release" else int(str(value))
@@ -70,7 +78,8 @@ def _listed(value: object) -> object:
     return (value,) if isinstance(value, str) else value
 
 
-Folder = Annotated[Path, BeforeValidator(_folder)]
+Folder = Annotated[Path | Url, PlainValidator(_location), PlainSerializer(str, when_used="json")]
+"""In any store."""
 ModelName = Annotated[str, BeforeValidator(_folder)]
 """A folder or a Hub id. It stays text, so that `./org/name` is never taken for an id."""
 IterationOption = Annotated[int | Literal["release"], BeforeValidator(_iteration)]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import islice, zip_longest
+from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -21,7 +22,6 @@ from ckptjobs.engine.fill_threads import FillThreads
 from ckptjobs.engine.non_finite import NonFinite
 from ckptjobs.engine.output_files import PAGE, Block, Output, blocks
 from ckptjobs.engine.plan import File, Unit
-from ckptjobs.storage.location import Location
 from ckptjobs.storage.streams import CORES, Streams
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.reader import BLOCK, REQUEST, Reader
@@ -36,7 +36,7 @@ _Filled = tuple[Output, Block, memoryview]
 
 
 class Destination(Protocol):
-    def partial(self, file: File) -> Location:
+    def partial(self, file: File) -> Path:
         """Where to write the file."""
 
     def finish(self, unit: Unit, checksums: Sequence[str]) -> None:

@@ -18,7 +18,6 @@ from zlib_ng.zlib_ng import crc32
 
 from ckptjobs import storage
 from ckptjobs.engine.plan import File, Part, Trailer, size_of
-from ckptjobs.storage.location import Location
 from ckptjobs.tensors.boxes import Shape, regions
 from ckptjobs.tensors.lazy import Lazy
 
@@ -79,7 +78,7 @@ class Output:
     Elsewhere the cache stays, as a network file system's client gathers writes there into the size that it likes.
     """
 
-    def __init__(self, file: File, path: Location) -> None:
+    def __init__(self, file: File, path: Path) -> None:
         self._path = path
         self._file: io.FileIO = open(path, "wb", buffering=0)  # noqa: SIM115
         self._crcs: list[int] | None = [] if any(isinstance(part, Trailer) for part in file.parts) else None

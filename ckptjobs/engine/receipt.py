@@ -1,9 +1,9 @@
 """`ckptjobs.json`: what made an output folder, from what, and each file's size and checksum."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal
 
 from xxhash import xxh3_128, xxh3_128_hexdigest
@@ -13,6 +13,7 @@ from ckptjobs.core import VERSION, limits
 from ckptjobs.core.errors import Corrupt, Refusal
 from ckptjobs.storage.location import Location
 from ckptjobs.storage.sources import parse_json
+from ckptjobs.storage.store import Status
 
 NAME = "ckptjobs.json"
 FORMAT = 1
@@ -43,12 +44,15 @@ class Receipt:
     """The manifest item that this output belongs to, if any."""
     tool_version: str = VERSION
 
-    def write(self, folder: Location) -> None:
+    def encoded(self) -> bytes:
         data = {"version": FORMAT, **asdict(self)}
-        storage.write_flushed(folder / NAME, json.dumps(data | {"xxh128": _checksum(data)}, indent=2).encode())
+        return json.dumps(data | {"xxh128": _checksum(data)}, indent=2).encode()
+
+    def write(self, folder: Path) -> None:
+        storage.write_flushed(folder / NAME, self.encoded())
 
 
-def times_of(file: os.stat_result) -> list[int] | None:
+def times_of(file: Status) -> list[int] | None:
     """While these stay the same, a large file is unchanged: no program can set a ctime back."""
     return [file.st_mtime_ns, file.st_ctime_ns] if file.st_size > LARGE else None
 

@@ -1,23 +1,25 @@
 """Which folders may be replaced or deleted: what our receipt lists, unchanged, or else one checkpoint and no more."""
 
-import os
 import re
 import stat
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.engine import copier, receipt
 from ckptjobs.engine.receipt import Receipt
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, absolute, is_within
+from ckptjobs.storage.store import Status
 
-_ELSEWHERE = "Choose another output folder."
+ELSEWHERE = "Choose another output folder."
 
-Entries = Mapping[str, os.stat_result]
+Entries = Mapping[str, Status]
+Deletable = Callable[[Location], Entries]
+"""Gives all that the old output holds, in the folder where it now lies, or refuses if any of it must stay."""
 
 
 class OutputExists(Refusal, FileExistsError):
@@ -71,10 +73,10 @@ def require_apart(output: Location, inputs: Iterable[Location]) -> None:
     inputs = list(dict.fromkeys(inputs))
     real_parents = {parent: storage.real(parent) for parent in {path.parent for path in inputs}}
     for path in inputs:
-        named = Path(os.path.normpath(real_parents[path.parent] / path.name))
+        named = absolute(real_parents[path.parent] / path.name)
         target = storage.real(named) if storage.is_link(named) else named
-        if named.is_relative_to(output) or target.is_relative_to(output):
-            raise Refusal(output, f"this output is, or holds, the job's input {path}", _ELSEWHERE)
+        if is_within(named, output) or is_within(target, output):
+            raise Refusal(output, f"this output is, or holds, the job's input {path}", ELSEWHERE)
 
 
 @dataclass(frozen=True)
@@ -92,21 +94,10 @@ class Replacement:
     """The input folders."""
     _audit: Audit = field(default_factory=Audit)
 
-    def require_allowed(self) -> None:
-        output = self.output
-        if not storage.exists(output):
-            parent = next(filter(storage.exists, output.parents))
-            if not storage.is_dir(parent):
-                raise Refusal(output, f"{parent} is a file, so this folder cannot be made", _ELSEWHERE)
-        elif os.path.ismount(output):
-            raise Refusal(output, "this output is a mount point, which cannot be renamed", "Name a folder inside it.")
-        else:
-            self.deletable(output)
-
     def deletable(self, folder: Location) -> Entries:
         """All that the old output holds, or a refusal if any of it must stay. `folder` is where it lies now."""
         if not storage.is_dir(folder):
-            raise Refusal(self.output, "this output is a file, not a folder", _ELSEWHERE)
+            raise Refusal(self.output, "this output is a file, not a folder", ELSEWHERE)
         if not self.force:
             if storage.names(folder):
                 fix = f"Pass {self.flag} to replace it."
@@ -126,8 +117,8 @@ class Replacement:
         if not storage.names(folder):
             return {}
         for source in self.sources:
-            if self.output.is_relative_to(storage.real(source)):
-                raise Refusal(self.output, f"this output is a part of the input {source}", _ELSEWHERE)
+            if is_within(self.output, storage.real(source)):
+                raise Refusal(self.output, f"this output is a part of the input {source}", ELSEWHERE)
         entries = storage.entries_under(folder)
         files = [name for name, entry in entries.items() if not stat.S_ISDIR(entry.st_mode)]
         groups = {name: self._groups(name) for name in files}

@@ -10,20 +10,28 @@
     trash-ID/    the same while it is being deleted
 """
 
+import errno
 import json
 import os
+import shutil
 import stat
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from ckptjobs import storage
-from ckptjobs.core.errors import Refusal, log
-from ckptjobs.engine.plan import File, Unit
-from ckptjobs.engine.replace import Entries
+from ckptjobs.core.errors import Refusal, in_units, log
+from ckptjobs.engine import receipt
+from ckptjobs.engine.plan import File, Unit, unit_size
+from ckptjobs.engine.publisher import Check, Publisher, Stage
+from ckptjobs.engine.receipt import Receipt
+from ckptjobs.engine.replace import ELSEWHERE, Deletable, Entries, Replacement
 from ckptjobs.storage.claim import Claim
 from ckptjobs.storage.location import Location
 from ckptjobs.storage.streams import overlapped
@@ -31,20 +39,28 @@ from ckptjobs.storage.streams import overlapped
 _CLAIMS, _OLD, _REPLACED = "claims", "old", "replaced"
 _SOLE = "sole"
 
-Deletable = Callable[[Path], Entries]
-"""Gives all that the old output holds, in the folder where it now lies, or refuses if any of it must stay."""
+
+def work_name(output: Location) -> str:
+    return f".{output.name}.ckptjobs"
 
 
-def work_folder(output: Location) -> Location:
-    return output.with_name(f".{output.name}.ckptjobs")
+def work_folder(output: Path) -> Path:
+    return output.with_name(work_name(output))
+
+
+def require_space(folder: Path, needed: int) -> None:
+    usage = storage.retried(lambda: shutil.disk_usage(folder))
+    if usage.total and needed > usage.free:  # some network file systems report no size at all
+        cause = f"the output needs {in_units(needed)} more, and {in_units(usage.free)} is free"
+        raise OSError(errno.ENOSPC, cause, str(folder))
 
 
 def _token() -> str:
     return uuid.uuid4().hex[:8]
 
 
-class Staging:
-    def __init__(self, output: Location, key: str, role: str, claim: Claim) -> None:
+class Staging(Stage):
+    def __init__(self, output: Path, key: str, role: str, claim: Claim) -> None:
         self._output, self._work, self._claim, self._role = output, work_folder(output), claim, role
         self._home = self._work / key
         self.new = self._home / "new"
@@ -70,7 +86,7 @@ class Staging:
     def has_finished_units(self) -> bool:
         return bool(storage.names(self._home / "done"))
 
-    def _note(self, unit: Unit) -> Location:
+    def _note(self, unit: Unit) -> Path:
         return self._home / "done" / xxh3_64_hexdigest(os.fsencode(unit[0].name))
 
     def checksums(self, unit: Unit) -> list[str] | None:
@@ -85,7 +101,15 @@ class Staging:
                 return None
         return noted if len(noted) == len(unit) else None
 
-    def partial(self, file: File) -> Location:
+    def unfinished(self, units: Sequence[Unit]) -> list[Unit]:
+        if not self.has_finished_units():
+            return list(units)
+        return [unit for unit, found in zip(units, overlapped(self.checksums, units), strict=True) if found is None]
+
+    def prepare(self, units: Sequence[Unit]) -> None:
+        require_space(self._output.parent, sum(map(unit_size, units)))
+
+    def partial(self, file: File) -> Path:
         self._claim.require_held()
         path = self._partial / file.name
         storage.make_folder(path.parent)
@@ -101,7 +125,25 @@ class Staging:
         storage.make_folder((self.new / file.name).parent)
         storage.rename(self._partial / file.name, self.new / file.name)
 
-    def publish(self, deletable: Deletable) -> None:
+    def _file_entries(self, unit: Unit) -> list[tuple[str, dict[str, Any]]]:
+        checksums = self.checksums(unit)
+        if checksums is None:
+            raise OSError(errno.EIO, "this file vanished after it was written", str(self.new / unit[0].name))
+        return [
+            (file.name, receipt.file_entry(self.new / file.name, file.size, checksum))
+            for file, checksum in zip(unit, checksums, strict=True)
+        ]
+
+    def publish(self, units: Sequence[Unit], draft: Receipt, replacement: Replacement, check: Check | None) -> Receipt:
+        made = replace(draft, files=dict(chain.from_iterable(overlapped(self._file_entries, units))))
+        made.write(self.new)
+        if check:
+            check(self.new)
+        FolderPublisher(self._output).require_allowed(replacement)  # so that it is seldom moved aside and put back
+        self._swap(replacement.deletable)
+        return made
+
+    def _swap(self, deletable: Deletable) -> None:
         """Put the new output in the old one's place. If this raises midway, `tidy` puts the old one back."""
         inner = [name for name, entry in storage.entries_under(self.new).items() if stat.S_ISDIR(entry.st_mode)]
         overlapped(storage.flush_folder, [self.new / name for name in ("", *inner)])
@@ -124,7 +166,7 @@ class Staging:
         storage.rename(self._output, self._work / _OLD)
         return deletable(self._work / _OLD)
 
-    def _to_trash(self, name: str) -> Location:
+    def _to_trash(self, name: str) -> Path:
         """A folder that may be put back must be whole, so it is renamed before its first file goes."""
         trash = self._work / f"trash-{_token()}"
         storage.rename(self._work / name, trash)
@@ -142,14 +184,14 @@ class Staging:
         if any(not Path(file).name.startswith(".nfs") for file in storage.files_under(trash)):
             self._rescue(trash)
 
-    def _rescue(self, folder: Location) -> None:
+    def _rescue(self, folder: Path) -> None:
         place = self._output.with_name(f"{self._output.name}.kept-{_token()}")
         storage.rename(folder, place)
         log.warning("%s: what may be yours of the old output is now in %s", self._output, place)
 
 
 @contextmanager
-def staged(output: Location, key: str, share: tuple[int, int] | None = None) -> Iterator[Staging]:
+def staged(output: Path, key: str, share: tuple[int, int] | None = None) -> Iterator[Staging]:
     """Claim the output's work folder, alone or as task `share[0]` of `share[1]` that write one plan together.
 
     Finished units outlive a signal, a kill and a machine's failure, but not a refusal.
@@ -183,7 +225,7 @@ def staged(output: Location, key: str, share: tuple[int, int] | None = None) -> 
                 storage.remove_if_empty(folder)
 
 
-def _stranded(output: Location) -> Location | None:
+def _stranded(output: Path) -> Path | None:
     """The old output, if it was moved aside and nothing but an empty folder has taken its place."""
     work = work_folder(output)
     aside = [name for name in storage.names(work) if name in (_OLD, _REPLACED)]
@@ -192,16 +234,35 @@ def _stranded(output: Location) -> Location | None:
     return None
 
 
-def _put_back(output: Location) -> bool:
+def _put_back(output: Path) -> bool:
     stranded = _stranded(output)
     if stranded:
         storage.rename(stranded, output)
     return stranded is not None
 
 
-def heal(output: Location) -> None:
+def heal(output: Path) -> None:
     """Put back an old output that a killed job had moved aside, and leave all else for the next job."""
     if _stranded(output):
         with Claim(work_folder(output) / _CLAIMS, output):
             if _put_back(output):
                 log.warning("%s: put back the old output, which a stopped job had moved aside", output)
+
+
+class FolderPublisher(Publisher[Path]):
+    def heal(self) -> None:
+        heal(self.output)
+
+    def require_allowed(self, replacement: Replacement) -> None:
+        output = self.output
+        if not storage.exists(output):
+            parent = next(filter(storage.exists, output.parents))
+            if not storage.is_dir(parent):
+                raise Refusal(output, f"{parent} is a file, so this folder cannot be made", ELSEWHERE)
+        elif os.path.ismount(output):
+            raise Refusal(output, "this output is a mount point, which cannot be renamed", "Name a folder inside it.")
+        else:
+            replacement.deletable(output)
+
+    def staged(self, key: str, share: tuple[int, int] | None = None) -> AbstractContextManager[Stage]:
+        return staged(self.output, key, share)

@@ -1,13 +1,17 @@
 """What a file of zip archives holds, told by the CRC-32s in their directories and without reading the records."""
 
+import contextlib
+import errno
 import os
 import re
 import struct
 
 from xxhash import xxh3_128
 
+from ckptjobs import storage
 from ckptjobs.core import limits
 from ckptjobs.storage.location import Location
+from ckptjobs.storage.store import OpenFile
 
 _TAIL = 2048  # holds the whole directory of a DCP chunk
 _END = struct.Struct("<4s8x2I2x")
@@ -17,10 +21,13 @@ _UNSUMMED = re.compile(rb"PK\x01\x02.{12}\0{4}(?!\0{4})", re.DOTALL)  # an entry
 
 def digest(path: Location) -> str | None:
     """For `torch.save`'s one archive, or DCP's many end to end. None for any other file, or if a sum is lacking."""
-    with open(path, "rb", buffering=0) as file:
-        total, end = xxh3_128(), os.fstat(file.fileno()).st_size
+    status = storage.fresh_status(path)
+    if status is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+    total, end = xxh3_128(), status.st_size
+    with contextlib.closing(storage.store_of(path).open(path, status)) as file:
         while end:
-            found = _last_directory(file.fileno(), end)
+            found = _last_directory(file, end)
             if found is None or _UNSUMMED.search(found[0]):
                 return None
             directory, end = found
@@ -28,9 +35,14 @@ def digest(path: Location) -> str | None:
     return total.hexdigest()
 
 
-def _last_directory(descriptor: int, end: int) -> tuple[bytes, int] | None:
+def _read(file: OpenFile, size: int, position: int) -> bytes:
+    data = bytearray(size)
+    return bytes(data[: file.read_into([memoryview(data)], position)])
+
+
+def _last_directory(file: OpenFile, end: int) -> tuple[bytes, int] | None:
     """The directory of the archive that ends here, and where that archive begins."""
-    tail = os.pread(descriptor, min(end, _TAIL), max(0, end - _TAIL))
+    tail = _read(file, min(end, _TAIL), max(0, end - _TAIL))
     if len(tail) < _END64.size:
         return None
     closing = _END64 if tail.startswith(b"PK\x06\x06", len(tail) - _END64.size) else _END
@@ -39,5 +51,5 @@ def _last_directory(descriptor: int, end: int) -> tuple[bytes, int] | None:
     if magic not in (b"PK\x05\x06", b"PK\x06\x06") or offset > start or length > limits.ZIP_DIRECTORY_BYTES:
         return None
     is_in_tail = length + closing.size <= len(tail)
-    directory = tail[-closing.size - length : -closing.size] if is_in_tail else os.pread(descriptor, length, start)
+    directory = tail[-closing.size - length : -closing.size] if is_in_tail else _read(file, length, start)
     return (directory, start - offset) if directory.startswith(b"PK\x01\x02") else None

@@ -1,6 +1,5 @@
 """Hugging Face model folders: their config, weights and side files."""
 
-import os
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
@@ -18,7 +17,7 @@ from ckptjobs.hf.file_names import (
     WEIGHTS,
 )
 from ckptjobs.models.quantization import fp8
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, absolute
 from ckptjobs.storage.sources import RESTORE, named_by, read_json
 from ckptjobs.storage.streams import overlapped
 from ckptjobs.tensors.lazy import Lazy
@@ -48,7 +47,7 @@ class ModelFolder:
         """It is a part of the checkpoint that is being converted."""
         self.name = name or str(folder)
         """What the user called it."""
-        self.address = name or os.path.abspath(folder)
+        self.address = name or str(absolute(folder))
         """What finds it from any working folder."""
 
     @cached_property

@@ -15,7 +15,7 @@ from ckptjobs.core.errors import NO_ROOM, Refusal, log, some
 from ckptjobs.hf import file_names
 from ckptjobs.hf import folder as hf
 from ckptjobs.hf.file_names import GENERATION_CONFIG, PROCESSOR, VOCABULARY
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, relative
 from ckptjobs.tensors import dtypes
 from ckptjobs.tensors.lazy import Lazy, zeros
 
@@ -68,7 +68,7 @@ def _asking(name: str) -> Iterator[None]:
 
 def _shards(folder: Location) -> set[str]:
     """An index may name any files."""
-    return {path.relative_to(folder).as_posix() for path in hf.weight_files(folder)}
+    return {relative(path, folder) for path in hf.weight_files(folder)}
 
 
 class HubModel(hf.ModelFolder):

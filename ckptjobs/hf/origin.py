@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptjobs import storage
@@ -16,7 +15,7 @@ from ckptjobs.hf.folder import ModelFolder, unfetched, weight_files
 from ckptjobs.hf.modeling.plain import HEAD, PLAIN_CLASSES, PlainArchitecture
 from ckptjobs.models.model import shapes_on_disk
 from ckptjobs.models.quantization import fp8
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, located
 from ckptjobs.tensors.boxes import Shape, replaced
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.values import same_bits
@@ -39,9 +38,10 @@ _PACKED = re.compile(
 
 def open_model(name: str | Location, revision: str | None = None) -> ModelFolder:
     """A folder, or else a Hub id. `revision` is for an id that names none."""
-    if storage.is_dir(Path(name)):
-        return ModelFolder(Path(name))
-    if storage.exists(Path(name)):
+    folder = located(name)
+    if storage.is_dir(folder):
+        return ModelFolder(folder)
+    if storage.exists(folder):
         raise Refusal(name, "this is a file", f"Name the folder that holds the model's {CONFIG}.")
     if isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./+-]*)?", name):
         from ckptjobs.hf.hub import HubModel

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from ckptjobs import storage
@@ -18,7 +17,7 @@ from ckptjobs.hf.tokenizer import Tokenizer
 from ckptjobs.storage.location import Location
 from ckptjobs.storage.sources import SourceFile, read_json
 
-Content = Path | dict[str, Any] | str
+Content = Location | dict[str, Any] | str
 """A file to copy, or the JSON or text to write."""
 
 _SUBFOLDERS = ("huggingface", ".hf_metadata", "tokenizer")  # verl, NeMo Automodel, Megatron-Bridge

@@ -77,9 +77,10 @@ def _is_another_save(folder: Location, names: list[str]) -> bool:
 def is_own_file(root: Location, name: str) -> bool:
     """Whether this is a file of the model. A link may lead anywhere, as to a key or to the training data."""
     path = root / name
-    if not any(storage.is_link(root / part) for part in (Path(name), *Path(name).parents[:-1])):
+    steps = (Path(name), *Path(name).parents[:-1])
+    if not (isinstance(root, Path) and any(storage.is_link(root / step) for step in steps)):
         return storage.is_file(path)
-    target, home, is_needed = storage.real(path), storage.real(root), NEEDED.fullmatch(name)
+    target, home, is_needed = storage.real(root / name), storage.real(root), NEEDED.fullmatch(name)
     if target.is_relative_to(home):
         is_safe = not any(map(file_names.is_private, target.relative_to(home).parts))
     else:

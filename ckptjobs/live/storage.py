@@ -18,6 +18,7 @@ from ckptjobs.core.errors import Refusal
 from ckptjobs.engine import copier
 from ckptjobs.formats import dcp
 from ckptjobs.live.shards import window
+from ckptjobs.storage.location import Location
 from ckptjobs.storage.sources import RESTORE, require_unchanged, watching
 from ckptjobs.tensors import dtypes
 from ckptjobs.tensors.boxes import Shape, regions
@@ -50,7 +51,7 @@ class Storage(ABC):
 
 
 class _Folder(Storage):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         with watching() as self._files:
             self._saved = dcp.Contents(folder)
         self.where, self.tensors, self.objects = str(folder), self._saved, set(self._saved.objects)
@@ -150,6 +151,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+class LocationReader(FileSystemReader):
+    """Names a checkpoint in any of our stores, for `open_storage` alone."""
+
+    def __init__(self, folder: Location) -> None:
+        super().__init__(str(folder))
+        self.folder = folder
+
+
 def open_storage(reader: StorageReader) -> Storage:
     """A subclass of `FileSystemReader` may read another format or another place, so it is asked like any other."""
+    if isinstance(reader, LocationReader):
+        return _Folder(reader.folder)
     return _Folder(Path(reader.path)) if type(reader) is FileSystemReader else _Foreign(reader)

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
-from pathlib import Path
 
 import numpy as np
 
 from ckptjobs.core.errors import Refusal, some
+from ckptjobs.storage.location import Location
 from ckptjobs.tensors import casts, fused
 from ckptjobs.tensors.boxes import Shape
 from ckptjobs.tensors.dtypes import FLOAT32, Array, DType
@@ -77,7 +77,7 @@ def saved_module(name: str, modules_to_save: Sequence[str]) -> str | None:
     return next((module for module in modules if module.endswith(tuple(modules_to_save))), None)
 
 
-def split(tensors: Mapping[str, Lazy], modules_to_save: Sequence[str], where: Path) -> Adapted:
+def split(tensors: Mapping[str, Lazy], modules_to_save: Sequence[str], where: Location) -> Adapted:
     result = Adapted()
     sides: dict[tuple[str, str], dict[str, Lazy]] = {}
     magnitudes: dict[str, Lazy] = {}

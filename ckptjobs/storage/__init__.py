@@ -1,243 +1,107 @@
-"""The one door to the file system.
+"""All I/O on checkpoints and outputs. A function that takes a `Location` asks that location's store.
 
-`Path.exists`, `is_dir`, `glob`, `resolve` and `os.walk` answer "no" or "nothing" when the file system fails. Here only
-a path that is not there is absent. An error that may pass is tried again, and every other one is raised.
+Only a path that is not there is absent. Those that take a `Path` are for what only a file system can do.
 """
 
-import errno
-import os
-import resource
 import stat
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, overload
 
 from ckptjobs.core.errors import Refusal, natural
-from ckptjobs.storage.streams import overlapped
+from ckptjobs.storage import local
+from ckptjobs.storage.local import flush_folder as flush_folder
+from ckptjobs.storage.local import link_target as link_target
+from ckptjobs.storage.local import make_folder as make_folder
+from ckptjobs.storage.local import raise_open_file_limit as raise_open_file_limit
+from ckptjobs.storage.local import remove_file as remove_file
+from ckptjobs.storage.local import remove_if_empty as remove_if_empty
+from ckptjobs.storage.local import remove_tree as remove_tree
+from ckptjobs.storage.local import rename as rename
+from ckptjobs.storage.local import require_no_dangling_link as require_no_dangling_link
+from ckptjobs.storage.local import retried as retried
+from ckptjobs.storage.local import write_flushed as write_flushed
+from ckptjobs.storage.location import Location, Url
+from ckptjobs.storage.store import Status, Store
 
-T = TypeVar("T")
-
-PAUSES = (0.1, 1.0, 4.0)
-"""The seconds before each further try."""
-
-_ABSENT = (FileNotFoundError, NotADirectoryError)
-_MAY_PASS = {  # what NFS and Lustre clients report while a server fails over
-    errno.EIO,
-    errno.ESTALE,
-    errno.ETIMEDOUT,
-    errno.EAGAIN,
-    errno.ENOTCONN,
-    errno.ESHUTDOWN,
-    errno.ECONNRESET,
-    errno.ECONNABORTED,
-    errno.EHOSTDOWN,
-    errno.EHOSTUNREACH,
-}
+STORES: dict[str, str] = {}
+"""A URL's scheme -> the module whose `connect(url)` gives its `Store`. It is imported when such a URL is first used."""
 
 
-def retried(call: Callable[[], T]) -> T:
-    """Only for a call that does no harm if repeated. A failed write or fsync is not one: its data may be gone."""
-    for pause in PAUSES:
-        try:
-            return call()
-        except OSError as error:
-            if error.errno not in _MAY_PASS:
-                raise
-        time.sleep(pause)
-    return call()
+def store_of(path: Location) -> Store[Any]:
+    if not isinstance(path, Url):
+        return local.FILE_SYSTEM
+    if path.scheme not in STORES:
+        raise Refusal(path, "this kind of URL cannot be read or written", "Mount the store or copy the files.")
+    store: Store[Url] = import_module(STORES[path.scheme]).connect(path)
+    return store
 
 
-def status(path: Path, *, follow_links: bool = True) -> os.stat_result | None:
+def status(path: Location, *, follow_links: bool = True) -> Status | None:
     """None if there is no such path."""
-    try:
-        return retried(lambda: os.stat(path, follow_symlinks=follow_links))
-    except _ABSENT:
-        return None
+    return store_of(path).status(path, follow_links)
 
 
-def fresh_status(path: Path) -> os.stat_result | None:
-    """As the server has it now. `stat` may answer from a cache that is a minute old, but `open` always asks."""
-
-    def ask() -> os.stat_result:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a named pipe would wait for its writer
-        try:
-            return os.fstat(descriptor)
-        finally:
-            os.close(descriptor)
-
-    try:
-        return retried(ask)
-    except _ABSENT:
-        return None
+def fresh_status(path: Location) -> Status | None:
+    """As the server has it now."""
+    return store_of(path).fresh_status(path)
 
 
-def exists(path: Path) -> bool:
+def exists(path: Location) -> bool:
     return status(path) is not None
 
 
-def is_dir(path: Path) -> bool:
+def is_dir(path: Location) -> bool:
     found = status(path)
     return found is not None and stat.S_ISDIR(found.st_mode)
 
 
-def is_file(path: Path) -> bool:
+def is_file(path: Location) -> bool:
     found = status(path)
     return found is not None and stat.S_ISREG(found.st_mode)
 
 
-def is_link(path: Path) -> bool:
-    found = status(path, follow_links=False)
+def is_link(path: Location) -> bool:
+    found = status(path, follow_links=False) if isinstance(path, Path) else None
     return found is not None and stat.S_ISLNK(found.st_mode)
 
 
-def link_target(link: Path) -> Path:
-    return link.parent / retried(link.readlink)
+def link_name(path: Location) -> str | None:
+    """The name of what a symbolic link leads to. None for anything else."""
+    return link_target(path).name if isinstance(path, Path) and is_link(path) else None
 
 
-def real(path: Path) -> Path:
-    """The absolute path without links. It need not exist."""
-    try:
-        return Path(retried(lambda: os.path.realpath(path, strict=True)))
-    except _ABSENT:
-        path = path.absolute()
-    place = real(path.parent) / path.name
-    return real(link_target(place)) if is_link(place) else Path(os.path.normpath(place))
+@overload
+def real(path: Path) -> Path: ...
+@overload
+def real(path: Url) -> Url: ...
+def real(path: Location) -> Location:
+    """The absolute path without symbolic links. It need not exist."""
+    return path if isinstance(path, Url) else local.real(path)
 
 
-def require_no_dangling_link(path: Path) -> None:
-    for place in (path, *path.parents):
-        if exists(place):
-            return
-        if is_link(place):
-            cause = f"this is a link to {link_target(place)}, which does not exist"
-            raise Refusal(place, cause, "Make or mount that folder, or remove the link.")
-
-
-def names(folder: Path) -> list[str]:
+def names(folder: Location) -> list[str]:
     """What the folder holds, sorted. Empty if there is no such folder."""
-    try:
-        return sorted(retried(lambda: os.listdir(folder)))
-    except _ABSENT:
-        return []
+    return store_of(folder).names(folder)
 
 
-def entries_under(folder: Path) -> dict[str, os.stat_result]:
-    """Every file, link and folder below the folder, by its path there. Links are not followed.
-
-    A folder comes before what it holds. An entry that is listed and then cannot be found is an error.
-    """
-
-    def at_and_under(name: str) -> dict[str, os.stat_result]:
-        own = retried((folder / name).lstat)
-        inside = entries_under(folder / name) if stat.S_ISDIR(own.st_mode) else {}
-        return {name: own} | {f"{name}/{inner}": entry for inner, entry in inside.items()}
-
-    listed = sorted(retried(lambda: os.listdir(folder)), key=natural)
-    return {name: entry for found in overlapped(at_and_under, listed) for name, entry in found.items()}
+def entries_under(folder: Location) -> dict[str, Status]:
+    """Every file, link and folder below the folder, by its path there. A folder comes before what it holds."""
+    return store_of(folder).entries_under(folder)
 
 
-def files_under(folder: Path) -> list[str]:
+def files_under(folder: Location) -> list[str]:
     """Every file and link below the folder, by its path there. Empty if there is no such folder."""
     entries = entries_under(folder) if is_dir(folder) else {}
     return sorted((name for name, entry in entries.items() if not stat.S_ISDIR(entry.st_mode)), key=natural)
 
 
-def size_under(path: Path) -> int:
+def size_under(path: Location) -> int:
     """The bytes of a file, or of all files below a folder."""
     paths = [path / name for name in files_under(path)] if is_dir(path) else [path]
     return sum(found.st_size for found in map(status, paths) if found)
 
 
-def read_bytes(path: Path, most: int = -1, *, start: int = 0) -> bytes:
+def read_bytes(path: Location, most: int = -1, *, start: int = 0) -> bytes:
     """A small file, or up to `most` bytes from `start` on."""
-
-    def read() -> bytes:
-        with open(path, "rb") as file:
-            if start:
-                file.seek(start)
-            return file.read(most)
-
-    try:
-        return retried(read)
-    except OSError as error:
-        error.filename = os.fspath(path)
-        raise
-
-
-def write_flushed(path: Path, data: bytes) -> None:
-    """Write a small file through to the disk."""
-    try:
-        with open(path, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        error.filename = os.fspath(path)
-        raise
-
-
-def flush_folder(folder: Path) -> None:
-    descriptor = retried(lambda: os.open(folder, os.O_RDONLY))
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def make_folder(folder: Path) -> None:
-    """Make it and those above it, where they are not there."""
-    if is_dir(folder):
-        return
-    make_folder(folder.parent)
-    try:
-        retried(folder.mkdir)
-    except FileExistsError:  # a rival's work, or our own request sent twice
-        require_no_dangling_link(folder)
-        if is_file(folder):
-            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), os.fspath(folder)) from None
-
-
-def rename(source: Path, target: Path) -> None:
-    """Move what is known to exist. NFS may send a request twice, and report the second's failure after a success."""
-
-    def move() -> None:
-        try:
-            os.rename(source, target)
-        except OSError:
-            # Listings come from the server, while `stat` may still remember the names from before.
-            if source.name in names(source.parent) or target.name not in names(target.parent):
-                raise
-
-    retried(move)
-
-
-def remove_file(path: Path) -> None:
-    with suppress(*_ABSENT):
-        retried(path.unlink)
-
-
-def remove_if_empty(folder: Path) -> None:
-    try:
-        retried(folder.rmdir)
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
-            raise
-
-
-def remove_tree(path: Path) -> None:
-    """Remove a file, a link, or a folder with all in it. A folder stays if something appears in it meanwhile."""
-    found = status(path, follow_links=False)
-    if found and stat.S_ISDIR(found.st_mode):
-        overlapped(remove_tree, [path / name for name in names(path)])
-        remove_if_empty(path)
-    else:
-        remove_file(path)
-
-
-def raise_open_file_limit() -> None:
-    """A checkpoint has a file for each rank, and reopening them is slow. Child processes inherit the new limit."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return store_of(path).read_bytes(path, most, start)

@@ -22,6 +22,8 @@ from xxhash import xxh64_hexdigest
 
 from ckptjobs import storage
 from ckptjobs.core.errors import Busy
+from ckptjobs.storage.location import Location
+from ckptjobs.storage.store import Status
 
 HEARTBEAT = 2.0
 EXPIRY = 45.0
@@ -75,10 +77,10 @@ class _Watch:
         self._first_seen: dict[Path, tuple[int, float]] = {}
         """Claim -> its file's time when we first saw it, and our own clock then."""
 
-    def is_local(self, holder: _Holder, file: os.stat_result) -> bool:
+    def is_local(self, holder: _Holder, file: Status) -> bool:
         return holder.process_space == self._process_space and bool(holder.birth) and file.st_uid == os.getuid()
 
-    def judge(self, path: Path, holder: _Holder, file: os.stat_result) -> _Life:
+    def judge(self, path: Path, holder: _Holder, file: Status) -> _Life:
         if self.is_local(holder, file):
             return _Life.ALIVE if _birth(holder.pid) == holder.birth else _Life.DEAD
         now = time.monotonic()
@@ -123,7 +125,7 @@ class Claim:
     def __init__(
         self,
         folder: Path,
-        what: Path,
+        what: Location,
         *,
         role: str = "sole",
         shares_with: Callable[[str], bool] = lambda role: False,

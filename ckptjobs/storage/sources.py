@@ -14,6 +14,7 @@ from ckptjobs import storage
 from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal, in_units, some
 from ckptjobs.storage.location import Location
+from ckptjobs.storage.store import Status
 from ckptjobs.storage.streams import overlapped
 
 RESTORE = "Wait for the save to finish, copy the file again, or choose another iteration."
@@ -24,10 +25,14 @@ _parsed: ContextVar[dict[object, Any] | None] = ContextVar("parsed", default=Non
 T = TypeVar("T")
 
 
+def _identity(status: Status) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
 class SourceFile:
     """An input file. Making one inside `watching()` adds it to the job's inputs."""
 
-    __slots__ = ("inode", "mtime", "path", "size")
+    __slots__ = ("path", "seen", "size")
 
     def __init__(self, path: Location) -> None:
         status = storage.fresh_status(path)
@@ -35,13 +40,17 @@ class SourceFile:
             raise Refusal(path, "this file is missing", RESTORE)
         if not stat.S_ISREG(status.st_mode):
             raise Refusal(path, "this is not a regular file", RESTORE)
-        self.path, self.size, self.mtime, self.inode = path, status.st_size, status.st_mtime_ns, status.st_ino
+        self.path, self.size, self.seen = path, status.st_size, status
         if (watched := _watched.get()) is not None:
             watched.append(self)
 
+    @property
+    def identity(self) -> tuple[int, int, int]:
+        return _identity(self.seen)
+
     def changed(self) -> bool:
         now = storage.fresh_status(self.path)
-        return now is None or (now.st_size, now.st_mtime_ns, now.st_ino) != (self.size, self.mtime, self.inode)
+        return now is None or _identity(now) != self.identity
 
     def damaged(self, cause: str) -> Refusal:
         return Refusal(self.path, cause, RESTORE)
@@ -90,7 +99,7 @@ def parsed_once(path: Location, parse: Callable[[SourceFile], T]) -> T:
 
 
 def require_unchanged(files: Iterable[SourceFile]) -> None:
-    distinct = {(file.path, file.size, file.mtime, file.inode): file for file in files}.values()
+    distinct = {(file.path, file.identity): file for file in files}.values()
     answers = overlapped(SourceFile.changed, distinct)
     changed = [file.path for file, has_changed in zip(distinct, answers, strict=True) if has_changed]
     if changed:

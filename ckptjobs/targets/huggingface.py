@@ -1,7 +1,6 @@
 """Laying out a Hugging Face folder, or an adapter's."""
 
 import copy
-import os
 
 from ckptjobs.core.errors import Difference, log, natural
 from ckptjobs.engine.plan import File, Plan, alone, json_file
@@ -14,6 +13,7 @@ from ckptjobs.models.quantization import fp8
 from ckptjobs.pipeline.model import TrainedModel
 from ckptjobs.pipeline.options import Conversion
 from ckptjobs.pipeline.target import Target
+from ckptjobs.storage.location import absolute
 from ckptjobs.tensors.dtypes import FLOAT32
 from ckptjobs.tensors.reader import Reader
 from ckptjobs.tensors.stored import whole_file
@@ -51,7 +51,7 @@ def _plan(model: TrainedModel, max_shard_size: int, allow_missing_weights: bool)
         return _with_side_files(model, files, dict(model.run.files), details)
     if not allow_missing_weights:
         loading.require_whole(weights, origin, model.dropped, model.source.path)
-    if os.path.abspath(origin.folder) == model.source.path:
+    if str(absolute(origin.folder)) == model.source.path:
         loading.require_own_config(weights, origin, model.dropped)
     elif not origin.model.is_saved_by_trainer:
         details = {"origin": origin.model.address} | details

@@ -1,6 +1,5 @@
 """Reading records by position from many threads, and checking each against its CRC-32 on the way."""
 
-import os
 import resource
 import threading
 from collections.abc import Hashable, Iterable, Sequence
@@ -14,6 +13,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from ckptjobs import storage
 from ckptjobs.core.errors import Corrupt
 from ckptjobs.storage.sources import RESTORE, Record, SourceFile
+from ckptjobs.storage.store import OpenFile
 from ckptjobs.storage.streams import Streams
 from ckptjobs.tensors.dtypes import Array
 from ckptjobs.tensors.read_cache import ReadCache
@@ -74,8 +74,8 @@ class Reader:
         self.streams, self.cache = Streams(), ReadCache()
         self._lock, self._settling = threading.Lock(), threading.Lock()
         self._stripes = [threading.Lock() for _ in range(251)]
-        self._descriptors: dict[SourceFile, int] = {}
-        self._failed: list[int] = []
+        self._descriptors: dict[SourceFile, OpenFile] = {}
+        self._failed: list[OpenFile] = []
         """Descriptors that gave an error. Another thread may be reading one, so they are closed at the end."""
         self._most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         self._partial: dict[Record, _Progress] = {}
@@ -91,9 +91,9 @@ class Reader:
                 self.settle()
         finally:
             while self._descriptors:
-                os.close(self._descriptors.popitem()[1])
+                self._descriptors.popitem()[1].close()
             while self._failed:
-                os.close(self._failed.pop())
+                self._failed.pop().close()
 
     def once(self, key: Hashable) -> threading.Lock:
         """A lock for setting up `key` in one thread alone. Other keys seldom share it."""
@@ -170,7 +170,7 @@ class Reader:
         try:
             storage.retried(lambda: self._fill_once(file, position, list(buffers)))
         except OSError as error:
-            error.filename = os.fspath(file.path)
+            error.filename = str(file.path)
             raise
 
     def _fill_once(self, file: SourceFile, position: int, buffers: list[memoryview]) -> None:
@@ -179,7 +179,7 @@ class Reader:
         descriptor, kept = self._open(file)
         try:
             while position < end:
-                count = os.preadv(descriptor, buffers, position)
+                count = descriptor.read_into(buffers, position)
                 if not count:
                     raise file.damaged(f"it is cut short: it ends before byte {end}")
                 position += count
@@ -187,19 +187,19 @@ class Reader:
                     buffers = _after(buffers, count)
         except OSError:
             with self._lock:  # a stale handle stays stale, so the next try opens the file anew
-                if self._descriptors.get(file) == descriptor:
+                if self._descriptors.get(file) is descriptor:
                     self._failed.append(self._descriptors.pop(file))
             raise
         finally:
             if not kept:
-                os.close(descriptor)
+                descriptor.close()
 
-    def _open(self, file: SourceFile) -> tuple[int, bool]:
+    def _open(self, file: SourceFile) -> tuple[OpenFile, bool]:
         """A descriptor, and whether it is kept for later reads. If not, the caller closes it."""
         descriptor = self._descriptors.get(file)
         if descriptor is not None:
             return descriptor, True
-        descriptor = os.open(file.path, os.O_RDONLY)
+        descriptor = storage.store_of(file.path).open(file.path, file.seen)
         with self._lock:
             kept = file not in self._descriptors and len(self._descriptors) + len(self._failed) < self._most_open
             if kept:

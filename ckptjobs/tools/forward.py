@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.hf import file_names
 from ckptjobs.hf import folder as hf
+from ckptjobs.hf.local_files import on_disk
 from ckptjobs.hf.modeling import architecture
 
 
@@ -28,7 +30,8 @@ def forward_faults(folder: hf.ModelFolder, trust_remote_code: bool) -> list[str]
     try:
         with architecture.refusing(folder.name, "transformers cannot load and run it", ""), torch.no_grad():
             as_saved = {"torch_dtype" if architecture.IS_VERSION_4 else "dtype": "auto"}
-            model, report = kind.from_pretrained(folder.folder, output_loading_info=True, **as_saved)
+            with on_disk(folder.folder, storage.files_under(folder.folder)) as stored:
+                model, report = kind.from_pretrained(stored, output_loading_info=True, **as_saved)
             if spare := report["unexpected_keys"]:
                 log.info("%s: transformers does not use %s", folder.name, some(sorted(spare)))
             if absent := report["missing_keys"]:

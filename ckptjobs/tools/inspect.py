@@ -5,7 +5,6 @@ import shlex
 from collections import Counter
 from collections.abc import Collection
 from math import prod
-from pathlib import Path
 from typing import Annotated, Any
 
 from ckptjobs import jobs
@@ -16,6 +15,7 @@ from ckptjobs.hf import compare_configs, folder
 from ckptjobs.hf.weights import adapter_config
 from ckptjobs.models import lora
 from ckptjobs.pipeline import sources
+from ckptjobs.storage.location import located
 from ckptjobs.storage.sources import read_json
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
@@ -116,7 +116,7 @@ def _show(facts: dict[str, Any]) -> None:
         print(f"{tensor['name']}  {tensor['dtype']} {list(tensor['shape'])}")
     saves = [f"{save['iteration']}{'' if save['finished'] else ' (unfinished)'}" for save in facts["iterations"]]
     rows = {
-        "path": Path(facts["path"]),
+        "path": located(facts["path"]),
         "format": f"{facts['format']} ({facts['trainer']})",
         "iteration": facts["iteration"],
         "iterations": ", ".join(saves) or None,

@@ -1,17 +1,15 @@
 """A training run's folder: which saves it has, which are finished, and which one the user means."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ckptjobs import storage
 from ckptjobs.core import exits
 from ckptjobs.core.cached import cached_property
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.engine.receipt import Iteration
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, absolute
 from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers import registry
 from ckptjobs.trainers.registry import TRAINERS
@@ -68,8 +66,8 @@ class _Run:
         if self.tracker:
             return tracker_text(self.tracker)
         for link in (self.root / name for trainer in TRAINERS for name in trainer.links):
-            if storage.is_link(link) and storage.exists(link):
-                name = storage.link_target(link).name
+            name = storage.link_name(link)
+            if name is not None and storage.exists(link):
                 return name if name in self.names else None
         return None
 
@@ -156,7 +154,7 @@ def saves(root: Location) -> list[Save]:
 
 
 def _home_of(path: Location) -> Location:
-    home = Path(os.path.abspath(path))
+    home = absolute(path)
     return home.parent if any(home.name in trainer.model_folders for trainer in TRAINERS) else home
 
 
@@ -169,8 +167,8 @@ def at(path: Location) -> Save:
     """The save that a path names directly: an iteration's folder or file, a part of one, or anything else."""
     home = _home_of(path)
     iteration = iteration_of(home.name)
-    if iteration is None and storage.is_link(home):  # such as `LATEST`
-        iteration = iteration_of(storage.link_target(home).name)
+    if iteration is None:  # it may be a link, such as `LATEST`
+        iteration = iteration_of(storage.link_name(home) or "")
     if iteration is None:
         iteration = _iteration_inside(home)
     if iteration is None and home.suffix:  # a file of a save

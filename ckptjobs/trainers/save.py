@@ -1,9 +1,7 @@
 """One save on disk. Little but names and file times is looked at, so thousands of saves can be asked about."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 from xxhash import xxh3_64_hexdigest
@@ -12,7 +10,8 @@ from ckptjobs import storage
 from ckptjobs.core.cached import cached_property
 from ckptjobs.engine.receipt import Iteration, Source
 from ckptjobs.formats import dcp
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, absolute
+from ckptjobs.storage.store import Status
 from ckptjobs.storage.streams import overlapped
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -88,8 +87,8 @@ class Save:
     def surroundings(self) -> list[Location]:
         """The folders of this save, innermost first, in which its trainer may have left a config."""
         folders = [self.folder, self.home]
-        parent = Path(os.path.abspath(self.home)).parent
-        if self.root and parent != Path(os.path.abspath(self.root)):  # the user named a part of the iteration
+        parent = absolute(self.home).parent
+        if self.root and parent != absolute(self.root):  # the user named a part of the iteration
             folders.append(parent)
         return list(dict.fromkeys(folders))
 
@@ -114,7 +113,7 @@ class Save:
         return not any(trainer.is_writing(self) for trainer in self.trainers)
 
     @cached_property
-    def _statuses(self) -> dict[str, os.stat_result]:
+    def _statuses(self) -> dict[str, Status]:
         found = overlapped(storage.status, [self.folder / name for name in self._witnesses])
         return {name: status for name, status in zip(self._witnesses, found, strict=True) if status}
 
@@ -140,4 +139,4 @@ class Save:
     @cached_property
     def source(self) -> Source:
         """For the receipt."""
-        return Source(os.path.abspath(self.folder), self.iteration, self.fingerprint)
+        return Source(str(absolute(self.folder)), self.iteration, self.fingerprint)

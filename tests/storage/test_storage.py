@@ -86,5 +86,24 @@ def test_only_the_storage_module_asks_whether_a_path_is_there():
     package = Path(storage.__file__).parents[1]
     texts = {str(path.relative_to(package)): path.read_text() for path in package.rglob("*.py")}
     found = {name: calls_that_swallow_errors(source) for name, source in texts.items()}
-    assert found.pop("storage/__init__.py")
+    assert found.pop("storage/local.py")
     assert {name: calls for name, calls in found.items() if calls} == {}
+
+
+OPENING = {"open", "os.open", "os.stat", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.pread", "os.preadv"}
+PATH_METHODS = {"iterdir", "read_text", "write_text", "write_bytes", "unlink", "mkdir", "rmdir", "lstat"}
+MAY_OPEN = ("storage/", "engine/output_files.py", "engine/staging.py", "batch/")  # batch keeps its state in files
+TEMPORARY_FILES = ("cli.py", "hf/local_files.py", "hf/modeling/architecture.py")
+
+
+def test_only_stores_and_publishers_open_files():
+    """mypy holds the rest: a `Location` may be a `Url`, which no function of the standard library takes."""
+    package, found = Path(storage.__file__).parents[1], []
+    for path in package.rglob("*.py"):
+        if not str(path.relative_to(package)).startswith(MAY_OPEN + TEMPORARY_FILES):
+            calls = [node.func for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)]
+            opening = [
+                call for call in calls if ast.unparse(call) in OPENING or getattr(call, "attr", 0) in PATH_METHODS
+            ]
+            found += [f"{path}:{call.lineno}" for call in opening]
+    assert found == []

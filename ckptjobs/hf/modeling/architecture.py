@@ -23,6 +23,7 @@ from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.hf import file_names
 from ckptjobs.hf import folder as hf
+from ckptjobs.hf.local_files import on_disk
 from ckptjobs.storage.sources import read_json
 from ckptjobs.tensors import dtypes, lazy
 from ckptjobs.tensors.boxes import Shape
@@ -58,6 +59,11 @@ def refusing(where: str, failure: str, fix: str) -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
+def _own_class(name: str, model: hf.ModelFolder) -> Any:
+    with on_disk(model.folder) as folder:
+        return get_class_from_dynamic_module(name, folder)
+
+
 def model_class(origin: hf.ModelFolder, trust_remote_code: bool) -> Any:
     """The class that the config names. An `Auto` class would give a reward model the wrong head."""
     config = origin.config
@@ -66,7 +72,7 @@ def model_class(origin: hf.ModelFolder, trust_remote_code: bool) -> Any:
     own_code.sort(key=lambda place: not place.endswith(f".{name}"))
     known = str(config.get("model_type")) in transformers.CONFIG_MAPPING
     if own_code and trust_remote_code:
-        return get_class_from_dynamic_module(own_code[0], origin.folder)
+        return _own_class(own_code[0], origin)
     if known and name and hasattr(transformers, name):
         return getattr(transformers, name)
     if own_code:
@@ -97,9 +103,10 @@ def load_config(model: hf.ModelFolder, trust_remote_code: bool) -> Any:
     """transformers reads a config only from a file, and one that we worked out or edited has none."""
     path = model.folder / file_names.CONFIG
     if storage.is_file(path) and read_json(path) == model.config:
-        return transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=trust_remote_code)
+        with on_disk(model.folder) as stored:
+            return transformers.AutoConfig.from_pretrained(stored, trust_remote_code=trust_remote_code)
     own_code = (model.config.get("auto_map") or {}).get("AutoConfig") if trust_remote_code else None
-    kind: Any = get_class_from_dynamic_module(own_code, model.folder) if own_code else transformers.AutoConfig
+    kind: Any = _own_class(own_code, model) if own_code else transformers.AutoConfig
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, file_names.CONFIG).write_text(json.dumps(model.config))
         return kind.from_pretrained(folder, trust_remote_code=False)

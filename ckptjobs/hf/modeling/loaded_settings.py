@@ -13,6 +13,7 @@ from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.hf.config import sections
 from ckptjobs.hf.folder import ModelFolder
+from ckptjobs.hf.local_files import on_disk
 from ckptjobs.hf.modeling.architecture import load_config, refusing
 from ckptjobs.storage.location import Location
 
@@ -41,9 +42,9 @@ def model_source(config: dict[str, Any]) -> list[Location]:
 
 
 def _meaning(folder: Location, config: Any, trust_remote_code: bool) -> dict[str, Any]:
-    with refusing(str(folder), "transformers cannot load this tokenizer", ""):
+    with refusing(str(folder), "transformers cannot load this tokenizer", ""), on_disk(folder) as stored:
         load = transformers.AutoTokenizer.from_pretrained
-        tokenizer: Any = load(folder, config=config, trust_remote_code=trust_remote_code)
+        tokenizer: Any = load(stored, config=config, trust_remote_code=trust_remote_code)
         backend = getattr(tokenizer, "backend_tokenizer", None)
         steps = json.loads(backend.to_str()) if backend else {}
         encoded = tokenizer.encode(_PROBE)
@@ -59,8 +60,8 @@ def _meaning(folder: Location, config: Any, trust_remote_code: bool) -> dict[str
 
 def tokenizer_differences(saved: Location, origin: Location, trust_remote_code: bool) -> list[str]:
     config = None  # a config helps to choose a tokenizer's class, so both get the origin's
-    with suppress(Refusal), refusing(str(origin), "", ""):
-        config = transformers.AutoConfig.from_pretrained(origin, trust_remote_code=trust_remote_code)
+    with suppress(Refusal), refusing(str(origin), "", ""), on_disk(origin) as stored:
+        config = transformers.AutoConfig.from_pretrained(stored, trust_remote_code=trust_remote_code)
     try:
         run, theirs = (_meaning(folder, config, trust_remote_code) for folder in (saved, origin))
     except Refusal:

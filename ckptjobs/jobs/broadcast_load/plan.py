@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.engine.plan import Plan, alone, together
@@ -12,6 +11,7 @@ from ckptjobs.hf.modeling.architecture import Architecture
 from ckptjobs.hf.origin import RIGHT_ORIGIN, is_derived
 from ckptjobs.hf.weights import prefixes
 from ckptjobs.models.training.state import Replica, State
+from ckptjobs.storage.location import Location
 from ckptjobs.tensors.boxes import Shape, replaced
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.values import same_bits
@@ -26,7 +26,7 @@ _DETOUR = "run `ckptjobs convert --to dcp` first"
 class Orders:
     """What every rank needs to know of the checkpoint."""
 
-    folder: Path
+    folder: Location
     tensors: Mapping[str, tuple[str, str]]
     """The model's name -> the checkpoint's, and the dtype there. Of tied names, those that were saved."""
 
@@ -51,7 +51,7 @@ def fsdp_boxes(shape: Shape, sharded: bool, ranks: int) -> Iterator[tuple[Shape,
         yield replaced(corner, 0, first), replaced(shape, 0, min(rows, shape[0] - first))
 
 
-def _require_fit(found: Mapping[str, Lazy], model: Architecture, where: Path) -> dict[str, Lazy]:
+def _require_fit(found: Mapping[str, Lazy], model: Architecture, where: Location) -> dict[str, Lazy]:
     """Every tensor of the model, tied copies too, or a refusal."""
     shapes, tied = model.in_memory, model.tied
     kept = {tied.get(name, name): tensor for name, tensor in found.items()}

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -20,6 +19,7 @@ from ckptjobs.jobs.broadcast_load.plan import Orders, fsdp_boxes
 from ckptjobs.live.broadcast import rank0_load_and_broadcast_weights
 from ckptjobs.live.ranks import Ranks
 from ckptjobs.live.shards import local_of
+from ckptjobs.live.storage import LocationReader
 from ckptjobs.tensors.dtypes import Array
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.reader import BLOCK, Reader
@@ -90,7 +90,7 @@ def load_and_prove(origin: str, trust_remote_code: bool, orders: Orders, saved: 
     state = team.each(lambda: _empty_shards(origin, trust_remote_code, orders, team, mesh))
     began = time.monotonic()
     by_key = {orders.tensors[name][0]: tensor for name, tensor in state.items()}
-    rank0_load_and_broadcast_weights(by_key, FileSystemReader(orders.folder), strict=True)
+    rank0_load_and_broadcast_weights(by_key, LocationReader(orders.folder), strict=True)
     loaded = time.monotonic()
     prove(team, state, saved)
     peaks = team.gather(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)

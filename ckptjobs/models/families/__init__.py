@@ -12,6 +12,7 @@ from ckptjobs.models.config import Config
 from ckptjobs.models.family import Family
 from ckptjobs.models.family_file import VERSION, family_from, listed, version_of
 from ckptjobs.models.yaml_text import Table
+from ckptjobs.storage.location import Location
 from ckptjobs.storage.sources import SourceFile
 
 START_A_FAMILY = (
@@ -62,7 +63,7 @@ def shipped(model_type: str) -> Family:
     return _extended(_file(model_type))
 
 
-def from_file(path: Path) -> Family:
+def from_file(path: Location) -> Family:
     """A user's own family."""
     if not storage.is_file(path):
         raise Refusal(path, "there is no such file", "`ckptjobs families NAME` prints a family to start from.")

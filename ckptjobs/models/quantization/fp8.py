@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import pairwise, product
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ckptjobs.core.errors import Refusal, some
+from ckptjobs.storage.location import Location
 from ckptjobs.tensors import casts, fused
 from ckptjobs.tensors.boxes import Shape
 from ckptjobs.tensors.dtypes import BY_NAME, FLOAT8, FLOAT16, FLOAT32, UINT8, Array, DType
@@ -47,7 +47,7 @@ def scale_names(tensors: Mapping[str, Lazy]) -> dict[str, str]:
     return found
 
 
-def block_of(config: Mapping[str, Any], where: str | Path) -> Shape | None:
+def block_of(config: Mapping[str, Any], where: str | Location) -> Shape | None:
     """The rows and columns of a block, or None if the model is not block FP8."""
     settings = settings_of(config)
     if not isinstance(settings, dict) or settings.get("quant_method") != "fp8" or not settings.get("weight_block_size"):
@@ -103,7 +103,7 @@ def _dequantized(weight: Lazy, scales: Lazy, block: Shape, dtype: DType) -> Lazy
 def dequantized(
     tensors: Mapping[str, Lazy],
     config: Mapping[str, Any],
-    where: str | Path,
+    where: str | Location,
     dtype: DType,
     like: Mapping[str, Lazy] | None = None,
 ) -> dict[str, Lazy]:

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, filterfalse
-from pathlib import Path
 
 from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.core.patterns import Patterns, as_flags
@@ -15,7 +14,7 @@ from ckptjobs.hf.weights.vocabulary import stated_size
 from ckptjobs.models.training.state import Tensors, without
 from ckptjobs.pipeline.model import TrainedModel
 from ckptjobs.pipeline.options import Conversion
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, located
 from ckptjobs.tensors.boxes import Shape
 from ckptjobs.tensors.values import same_bits
 
@@ -145,7 +144,7 @@ def match_and_fill(model: TrainedModel, conversion: Conversion) -> TrainedModel:
         stays_quantized = is_quantized or conversion.quantize_like_origin
         dtype = None if stays_quantized else precision.plain_dtype(state.weights, conversion.dtype)
         filled = precision.from_origin(found.to_fill, origin, dtype)
-        require_places({name: filled[name] for name in found.to_fill}, found.to_fill, origin, Path(origin.name))
+        require_places({name: filled[name] for name in found.to_fill}, found.to_fill, origin, located(origin.name))
         state = replace(state, weights={**state.weights, **filled})
     dropped, filled_names = [*model.dropped, *found.dropped], [*model.filled, *found.to_fill]
     return replace(model, state=state, dropped=dropped, filled=filled_names, is_quantized=is_quantized)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ckptjobs.core.errors import Refusal, some
@@ -13,7 +12,7 @@ from ckptjobs.models.training import adam
 from ckptjobs.models.training.state import Tensors
 from ckptjobs.pipeline.model import TrainedModel
 from ckptjobs.pipeline.options import Conversion
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, located
 from ckptjobs.storage.sources import RESTORE
 from ckptjobs.targets.megatron import model_flags, writer
 from ckptjobs.targets.megatron import optimizer as writing
@@ -74,7 +73,7 @@ def plan(model: TrainedModel, layout: Layout) -> Plan:
     """A `release` checkpoint, which training starts from."""
     origin = model.origin
     imported, target = _imported(model, layout)
-    written = writer.write(imported.tensors, _saved_args(imported), target, Path(origin.name))
+    written = writer.write(imported.tensors, _saved_args(imported), target, located(origin.name))
     built = model_flags.of(imported, layout.asked.allow_incomplete_flags)
     advice = layout.advice(f"Train it with {built.trainer}:", {**built.args, **written.layout})
     computed = huggingface.computed(imported.model, model.state.weights, to_megatron=True)
@@ -93,7 +92,7 @@ def plan_with_optimizer(model: TrainedModel, layout: Layout) -> Plan:
     target = replace(target, iteration=optimizer.step, common=training.common, slots=training.slots)
     dtype = pickles.named("torch", imported.tensors[names.EMBEDDING].dtype.name)
     args = {**_saved_args(imported), **training.args, "params_dtype": dtype}
-    written = writer.write(imported.tensors, args, target, Path(origin.name))
+    written = writer.write(imported.tensors, args, target, located(origin.name))
     built = model_flags.of(imported, layout.asked.allow_incomplete_flags)
     made = Plan(model.source, written.units, writer.FILES, [origin.folder], {**model.details, **built.details})
     lead = f"The flags hold the rate where it was. Put those of your schedule after them.\nResume with {built.trainer}:"

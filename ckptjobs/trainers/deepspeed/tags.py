@@ -1,15 +1,13 @@
 """DeepSpeed's folders, by their names. A save is a tag's folder, and `latest` beside it names the newest."""
 
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, natural, some
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, absolute
 from ckptjobs.storage.sources import RESTORE
 from ckptjobs.trainers.save import LATEST, Save, tracker_text
 
@@ -38,12 +36,12 @@ class Tag:
 
     @property
     def name(self) -> str:
-        return Path(os.path.abspath(self.folder)).name
+        return absolute(self.folder).name
 
     @property
     def root(self) -> Location:
         """Where the tracker lies, and where the Trainer leaves its config."""
-        return Path(os.path.abspath(self.folder)).parent
+        return absolute(self.folder).parent
 
     @cached_property
     def model_files(self) -> list[str]:

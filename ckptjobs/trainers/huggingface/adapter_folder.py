@@ -1,10 +1,8 @@
 """A folder that peft saved: the adapter at its top or in a subfolder with its name, and perhaps the base beside it."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ckptjobs import storage
 from ckptjobs.core.errors import Refusal, natural, some
@@ -15,7 +13,7 @@ from ckptjobs.hf.origin import Origin
 from ckptjobs.hf.weights import adapter_config, matching
 from ckptjobs.hf.weights.matching import Found
 from ckptjobs.models.training.state import State
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, absolute
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.save import Save
 from ckptjobs.trainers.trainer import Checkpoint, Selection
@@ -62,11 +60,11 @@ def _surroundings(file: Location, save: Save) -> list[Location]:
     """A named adapter's subfolder has its config alone. The run's tokenizer is in the folder above."""
     home = file.parent
     folders = [home, *(path for path in save.surroundings if path != file)]
-    above = Path(os.path.abspath(home)).parent
+    above = absolute(home).parent
     is_bare = {*storage.names(home)} <= {*FILES, file_names.ADAPTER_CONFIG} and not is_save_name(home.name, save)
     if (
         is_bare
-        and above not in map(Path, map(os.path.abspath, folders))
+        and above not in map(absolute, folders)
         and any(storage.exists(above / name) for name in _OF_A_WHOLE_SAVE)
     ):
         folders.append(above)

@@ -13,7 +13,7 @@ from ckptjobs.engine import receipt
 from ckptjobs.engine.plan import File
 from ckptjobs.engine.receipt import Iteration
 from ckptjobs.formats import pickles, torch_file
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, is_within
 from ckptjobs.storage.sources import RESTORE
 from ckptjobs.storage.streams import overlapped
 from ckptjobs.tensors.lazy import Lazy
@@ -174,7 +174,7 @@ def side_files(run: Location | None, iteration: Iteration) -> tuple[list[File], 
     for path in (run / name for name in storage.names(run) if name not in (TRACKER, receipt.NAME)) if run else ():
         if not storage.is_file(path):
             continue
-        if _TOKENIZER_FILE.fullmatch(path.name) and storage.real(path).is_relative_to(storage.real(path.parent)):
+        if _TOKENIZER_FILE.fullmatch(path.name) and is_within(storage.real(path), storage.real(path.parent)):
             copied.append(File(path.name, [whole_file(path)]))
         else:
             left.append(path.name)

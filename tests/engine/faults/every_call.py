@@ -186,7 +186,7 @@ def sweep(root, words, status, allowed, finished):
 
 
 if __name__ == "__main__":
-    storage.PAUSES = (0,)
+    storage.local.PAUSES = (0,)
     local.LocalExecutor, launch.Launch.run = InlineExecutor, inline_worker
     os.fsync = lambda descriptor: None  # it is still counted and failed, but no disk need be waited for
     print(json.dumps(sweep(**json.loads(sys.argv[1]))))

@@ -82,7 +82,7 @@ def _child(words, root, fault, report, start):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     copier.BLOCK = 4096  # tiny files, and yet many blocks
-    storage.PAUSES = (0, 0)
+    storage.local.PAUSES = (0, 0)
     sys.addaudithook(audit)
     if start:
         start.wait(60)

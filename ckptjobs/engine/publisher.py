@@ -1,0 +1,53 @@
+"""What the engine asks of the place where an output goes. `publishers.py` has one class for each kind of store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Generic, TypeVar
+
+from ckptjobs.engine.copier import Destination
+from ckptjobs.engine.plan import Unit
+from ckptjobs.engine.receipt import Receipt
+from ckptjobs.engine.replace import Deletable, Replacement
+from ckptjobs.storage.location import Location
+
+L = TypeVar("L", bound=Location)
+
+Check = Callable[[Location], None]
+"""Sees the whole new output, receipt and all, before it is published. If it raises, nothing is."""
+
+
+class Stage(Destination, ABC):
+    """The new output while it is being written, where no loader can see it."""
+
+    @abstractmethod
+    def unfinished(self, units: Sequence[Unit]) -> list[Unit]:
+        """Those that no earlier run of this job has finished."""
+
+    @abstractmethod
+    def prepare(self, units: Sequence[Unit]) -> None:
+        """These are about to be written."""
+
+    @abstractmethod
+    def publish(self, units: Sequence[Unit], draft: Receipt, replacement: Replacement, check: Check | None) -> Receipt:
+        """Put the units in the old output's place. Gives the receipt, which is the draft with its files."""
+
+    @abstractmethod
+    def delete_output(self, deletable: Deletable) -> None: ...
+
+
+class Publisher(ABC, Generic[L]):
+    def __init__(self, output: L) -> None:
+        self.output = output
+
+    @abstractmethod
+    def heal(self) -> None:
+        """Undo what a killed job did to the old output, where that can be done."""
+
+    @abstractmethod
+    def require_allowed(self, replacement: Replacement) -> None:
+        """Refuse an output that cannot be made, or that would replace what must stay."""
+
+    @abstractmethod
+    def staged(self, key: str, share: tuple[int, int] | None = None) -> AbstractContextManager[Stage]:
+        """Claim the output, alone or as task `share[0]` of `share[1]`. Only the same `key` resumes a job's work."""
