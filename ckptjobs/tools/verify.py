@@ -1,12 +1,17 @@
 """Check an output's files against its receipt, and on request its values and that it loads."""
 
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from ckptjobs import storage
+from ckptjobs.core import limits
 from ckptjobs.core.errors import Corrupt, Difference, Refusal, log, some
 from ckptjobs.engine import copier, receipt
 from ckptjobs.engine.progress import progress
@@ -29,6 +34,28 @@ class Findings:
     """Files that came later, and are not checked."""
 
 
+@contextmanager
+def _with_header_of(path: Location, size: int) -> Iterator[Path]:
+    """The file itself, or a sparse one of its size that has only its header."""
+    if isinstance(path, Path):
+        yield path
+        return
+    length = int.from_bytes(storage.read_bytes(path, 8), "little")
+    with tempfile.NamedTemporaryFile() as sparse:
+        sparse.write(storage.read_bytes(path, 8 + min(length, limits.JSON_BYTES)))
+        sparse.truncate(size)
+        yield Path(sparse.name)
+
+
+def _header_fault(path: Location, name: str, size: int) -> str | None:
+    """By the reader that users have."""
+    try:
+        with _with_header_of(path, size) as file, safe_open(file, "numpy"):
+            return None
+    except SafetensorError as error:
+        return f"safetensors cannot open {name}: {error}"
+
+
 def _file_faults(folder: Location, written: receipt.Receipt) -> list[str]:
     def fault(name: str) -> str | None:
         path, noted = named_by(folder / receipt.NAME, name), written.files[name]
@@ -39,7 +66,9 @@ def _file_faults(folder: Location, written: receipt.Receipt) -> list[str]:
             return f"{name} has {size} bytes, not {noted['size']}"
         is_intact = receipt.file_checksum(path) == noted["xxh128"]
         advance(size)
-        return None if is_intact else f"{name} has another checksum than it was written with"
+        if not is_intact:
+            return f"{name} has another checksum than it was written with"
+        return _header_fault(path, name, size) if path.suffix == ".safetensors" else None
 
     total = sum(noted["size"] for noted in written.files.values())
     with progress("verify", total) as advance, ThreadPoolExecutor(copier.default_workers()) as pool:
