@@ -80,6 +80,8 @@ def _listed(value: object) -> object:
 
 Folder = Annotated[Path | Url, PlainValidator(_location), PlainSerializer(str, when_used="json")]
 """In any store."""
+LocalPath = Annotated[Path, BeforeValidator(_folder)]
+"""On a file system."""
 ModelName = Annotated[str, BeforeValidator(_folder)]
 """A folder or a Hub id. It stays text, so that `./org/name` is never taken for an id."""
 IterationOption = Annotated[int | Literal["release"], BeforeValidator(_iteration)]

@@ -49,7 +49,7 @@ class Options(options.Options):
     """Compare Adam's masters, moments, step and hyperparameters, in place of the weights that were trained."""
     summary: bool = False
     """Give the relative change by layer and by kind of module, and name what did not move."""
-    plot: options.Folder | None = None
+    plot: options.LocalPath | None = None
     """Draw the summary into this file as a heat map, such as change.png. It needs the extra `ckptjobs[plot]`."""
     trust_remote_code: bool = False
     """Let the origin's own Python code run, where only that can say which tensors the model has."""
