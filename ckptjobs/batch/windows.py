@@ -8,6 +8,7 @@ from ckptjobs.batch import contents
 from ckptjobs.batch.contents import Sighting
 from ckptjobs.batch.manifest import Run
 from ckptjobs.pipeline import window
+from ckptjobs.storage.location import relative
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.save import Save
 
@@ -25,7 +26,7 @@ def sight(run: Run, end: Save) -> dict[str, list[str]]:
         return {}
     earlier = window.window(runs.saves(end.root), end, *size)[:-1]
     members = [runs.at(window.same_part(save, end)) for save in earlier]
-    seen = {str(save.home.relative_to(end.root)): contents.sight(save, whole=True) for save in members}
+    seen = {relative(save.home, end.root): contents.sight(save, whole=True) for save in members}
     return {name: [sighting.fingerprint, sighting.contents] for name, sighting in seen.items()}
 
 

@@ -1,11 +1,9 @@
 """One save on disk. Little but names and file times is looked at, so thousands of saves can be asked about."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Protocol
 
 from xxhash import xxh3_64_hexdigest
@@ -14,7 +12,8 @@ from ckptjobs import storage
 from ckptjobs.core.cached import cached_property
 from ckptjobs.engine.receipt import Iteration, Source
 from ckptjobs.formats import dcp
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, absolute, relative
+from ckptjobs.storage.store import Status
 from ckptjobs.storage.streams import overlapped
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -100,12 +99,12 @@ class Save:
     @property
     def is_part(self) -> bool:
         """The user named a part of the iteration, such as one model's folder."""
-        return self.root is not None and Path(os.path.abspath(self.home)).parent != Path(os.path.abspath(self.root))
+        return self.root is not None and absolute(self.home).parent != absolute(self.root)
 
     @property
     def surroundings(self) -> list[Location]:
         """The folders of this save, innermost first, in which its trainer may have left a config."""
-        folders = [self.folder, self.home, *([Path(os.path.abspath(self.home)).parent] if self.is_part else [])]
+        folders = [self.folder, self.home, *([absolute(self.home).parent] if self.is_part else [])]
         return list(dict.fromkeys(folders))
 
     @cached_property
@@ -160,7 +159,7 @@ class Save:
         return not any(trainer.is_writing(self) for trainer in self.trainers)
 
     @cached_property
-    def _statuses(self) -> dict[str, os.stat_result]:
+    def _statuses(self) -> dict[str, Status]:
         found = overlapped(storage.status, [self.folder / name for name in self._witnesses])
         return {name: status for name, status in zip(self._witnesses, found, strict=True) if status}
 
@@ -186,4 +185,4 @@ class Save:
     @cached_property
     def source(self) -> Source:
         """For the receipt."""
-        return Source(os.path.abspath(self.folder), self.iteration, self.fingerprint)
+        return Source(str(absolute(self.folder)), self.iteration, self.fingerprint)
