@@ -12,7 +12,7 @@ from ckptjobs import storage
 from ckptjobs.core.cached import cached_property
 from ckptjobs.engine.receipt import Iteration, Source
 from ckptjobs.formats import dcp
-from ckptjobs.storage.location import Location, absolute, relative
+from ckptjobs.storage.location import Location, absolute
 from ckptjobs.storage.store import Status
 from ckptjobs.storage.streams import overlapped
 
@@ -138,7 +138,7 @@ class Save:
         is_part = _any_of(trainers, "tensor_files", "index_files", "side_files").fullmatch
         is_folder = _any_of(trainers, "part_folders").fullmatch
         inner = {folder / name for folder, names in listed.items() for name in names if is_folder(name)}
-        inner |= {self.folder / os.path.dirname(name) for name in self._witnesses if "/" in name}
+        inner |= {(self.folder / name).parent for name in self._witnesses if "/" in name}
         listings = [*listed.values(), *(overlapped(storage.names, sorted(inner)) if inner else ())]
         return [name for names in listings for name in names if is_part(name)]
 

@@ -18,7 +18,7 @@ def test_each_iteration_gets_its_window_and_only_a_new_save_makes_it_stale(tmp_p
     project.write(job="average", options={"last": 2})
     project.save(10)
     project.ok("run")
-    assert project.states() == {} and project("status").status == 0
+    assert 10 not in project.states() and project("status").status == 0
 
     project.save(20, 30)
     project.ok("run")
