@@ -79,7 +79,8 @@ def _export(home, **flags):
 
 
 def test_an_origin_that_computes_what_megatron_cannot_is_refused_on_the_way_back(tmp_path):
-    ok("hf-to-megatron", **save("qwen3", tmp_path, rope_type="dynamic", factor=2.0), allow_incomplete_flags=True)
+    folders = save("qwen3", tmp_path, rope_type="dynamic", factor=2.0)
+    ok("convert", **folders, to="megatron", allow_incomplete_flags=True)
     assert_refused(_export(tmp_path), "dynamic rotary scaling", "--allow-origin-mismatch")
     assert _export(tmp_path, allow_origin_mismatch=True).status == 0
     assert_same_tensors(hf_weights(tmp_path / "out"), hf_weights(tmp_path / "hf"))
