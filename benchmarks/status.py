@@ -21,8 +21,10 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 from ckptjobs import jobs
-from ckptjobs.batch import attempts, manifest, provenance, survey
-from ckptjobs.batch.ledger import Ledger
+from ckptjobs.batch import manifest
+from ckptjobs.batch.ledger import Ledger, provenance
+from ckptjobs.batch.scheduling import attempts
+from ckptjobs.batch.status import survey
 from ckptjobs.engine.execute import Context
 
 MANIFEST = """\

@@ -10,12 +10,7 @@ from ckptjobs.engine.plan import File, json_file
 from ckptjobs.formats import safetensors_file, torch_file
 from ckptjobs.hf import side_files
 from ckptjobs.hf.config import require_within_limits
-from ckptjobs.hf.file_names import (
-    CONFIG,
-    PICKLED_WEIGHTS,
-    QUANTIZER_FILES,
-    WEIGHTS,
-)
+from ckptjobs.hf.file_names import CONFIG, PICKLED_WEIGHTS, QUANTIZER_FILES, WEIGHTS
 from ckptjobs.models.quantization import fp8
 from ckptjobs.storage.location import Location, absolute
 from ckptjobs.storage.sources import RESTORE, named_by, read_json

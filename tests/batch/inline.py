@@ -9,7 +9,9 @@ import os
 import time
 from unittest import mock
 
-from ckptjobs.batch import clock, launch, local
+from ckptjobs.batch import clock
+from ckptjobs.batch.scheduling import local
+from ckptjobs.batch.task import launch
 from tests.batch.project import Project
 from tests.engine.faults.every_call import InlineExecutor, inline_worker
 from tests.helpers import save_dcp

@@ -8,8 +8,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from ckptjobs import Refusal
-from ckptjobs.batch import container
-from ckptjobs.batch.settings import Container
+from ckptjobs.batch.manifest.settings import Container
+from ckptjobs.batch.task import container
 from tests.batch.project import REPOSITORY
 
 

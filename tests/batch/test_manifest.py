@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptjobs import jobs
-from ckptjobs.batch import document, items, manifest
+from ckptjobs.batch import manifest
+from ckptjobs.batch.manifest import items
+from ckptjobs.core import yaml_tree
 from ckptjobs.core.errors import Refusal
 from tests.batch.project import REPOSITORY
 from tests.helpers import assert_refused, cli, ok
@@ -140,7 +142,7 @@ LADDER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1
 @pytest.mark.parametrize(
     "text",
     [
-        "#" * (document.MOST_BYTES + 1),
+        "#" * (yaml_tree.MOST_BYTES + 1),
         "[" * 100_000,
         LAUGHS,
         LADDER,

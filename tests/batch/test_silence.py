@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ckptjobs.batch import contents
+from ckptjobs.batch.manifest import contents
 from ckptjobs.engine import receipt
 from ckptjobs.trainers import runs
 from tests.batch.inline import DAY, HOUR

@@ -7,8 +7,9 @@ import shutil
 import pytest
 import torch
 
-from ckptjobs.batch import history, manifest
-from ckptjobs.batch.rows import brief
+from ckptjobs.batch import manifest
+from ckptjobs.batch.ledger import history
+from ckptjobs.batch.status.item_status import brief
 from tests.batch.inline import DAY, HOUR
 from tests.batch.project import RECORD_ALERT
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok, snapshot, tiny_model

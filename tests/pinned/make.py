@@ -17,8 +17,10 @@ from importlib import import_module
 from pathlib import Path
 
 import ckptjobs
-from ckptjobs.batch import attempts, manifest, survey
+from ckptjobs.batch import manifest
 from ckptjobs.batch.ledger import Ledger
+from ckptjobs.batch.scheduling import attempts
+from ckptjobs.batch.status import survey
 from ckptjobs.batch.task import Task
 from ckptjobs.cli import COMMANDS
 from ckptjobs.jobs import JOBS

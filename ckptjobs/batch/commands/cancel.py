@@ -2,9 +2,11 @@
 
 import time
 
-from ckptjobs.batch import endings, items, manifest, slurm, survey
+from ckptjobs.batch import manifest, slurm
 from ckptjobs.batch.commands.shared import OnManifest
 from ckptjobs.batch.ledger import Ledger, Note, note_path
+from ckptjobs.batch.manifest import items
+from ckptjobs.batch.status import outcomes, survey
 from ckptjobs.core import exits
 
 _PATIENCE = 120  # Slurm gives a job half a minute to die, by default
@@ -26,7 +28,7 @@ def main(options: Options) -> int:
         while any(view.alive for view in slurm.queue(loaded).values()) and time.monotonic() < deadline:
             time.sleep(0.5)
         records = [record for record in ledger.records.values() if record.open and record.lane]
-        hidden = endings.out_of_sight([record for record in records if record.jobs[-1] not in jobs], {})
+        hidden = outcomes.out_of_sight([record for record in records if record.jobs[-1] not in jobs], {})
         for key, why in hidden.items():
             print(f"{items.name_of(key)}: not cancelled, because {why}")
         for record in (record for record in records if record.key not in hidden):

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from ckptjobs.batch import clock, discovery, endings, manifest, report
+from ckptjobs.batch import clock, manifest
 from ckptjobs.batch.commands.shared import OnSomeRuns
 from ckptjobs.batch.ledger import Ledger, log_paths
+from ckptjobs.batch.status import discovery, outcomes, report
 from ckptjobs.core import exits
 
 _COLUMNS = {"time": "time", "run": "run", "iteration": "iteration", "target_tp": "tp", "attempt": "attempt"}
@@ -37,7 +38,7 @@ class Options(OnSomeRuns):
 
 def entries(ledger: Ledger, since: float = 0) -> list[dict[str, Any]]:
     """Each item's attempts are numbered from 1, those that are still going on too."""
-    live = endings.settle(ledger)
+    live = outcomes.settle(ledger)
     going_on = [ledger.records[key].event(verdict.state, verdict.reason) for key, verdict in live.items()]
     numbers: Counter[object] = Counter()
     found = []

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Annotated
 
 from ckptjobs import jobs, storage
-from ckptjobs.batch import document, editing
 from ckptjobs.batch.ledger import rewrite
-from ckptjobs.batch.manifest import parse
-from ckptjobs.core import exits
+from ckptjobs.batch.manifest import editing, parse
+from ckptjobs.core import exits, yaml_tree
 from ckptjobs.core import options as base
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import Flags, Folder, ModelName, Positional
@@ -162,10 +161,10 @@ def _create(path: Path, entry: str, job: str) -> None:
 
 def _add(path: Path, name: str, entry: str) -> None:
     """The manifest's `defaults` decide which iterations go where, if they say."""
-    data = storage.read_bytes(path, document.MOST_BYTES + 1)
+    data = storage.read_bytes(path, yaml_tree.MOST_BYTES + 1)
     if name in parse(data, path).runs:
         raise Refusal(path, f"it has a run {name!r} already", "Choose another name with --name.")
-    defaults = document.parse(data, path).mapping().get("defaults")
+    defaults = yaml_tree.parse(data, path).mapping().get("defaults")
     given = {key: str(node.value) for key, node in (defaults.mapping() if defaults else {}).items() if node.value}
     lines = entry.splitlines(keepends=True)
     if "{run}" in given.get("output", "") and "{target_tp" not in entry:

@@ -9,10 +9,12 @@ from typing import Annotated
 from pydantic import Field
 
 from ckptjobs import storage
-from ckptjobs.batch import endings, history, items, manifest, survey
+from ckptjobs.batch import manifest
 from ckptjobs.batch.commands.shared import OnRun
-from ckptjobs.batch.history import Event
-from ckptjobs.batch.ledger import Ledger, log_paths
+from ckptjobs.batch.ledger import Ledger, history, log_paths
+from ckptjobs.batch.ledger.history import Event
+from ckptjobs.batch.manifest import items
+from ckptjobs.batch.status import outcomes, survey
 from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import ItemIteration, Positional
@@ -55,7 +57,7 @@ def _numbered(tried: list[Event], number: int) -> list[Event]:
 def _chosen(ledger: Ledger, options: Options) -> list[Event]:
     """The ledger has each item's latest attempt. The history is read only as far back as the others require."""
     name = items.name_of((options.run, options.iteration, None))
-    endings.settle(ledger)
+    outcomes.settle(ledger)
     records = [record for record in ledger.records.values() if record.attempt and record.run == options.run]
     tried = [record.event("", "") for record in records if options.iteration in (None, record.iteration)]
     months = ledger.attempts_by_month(options.run, options.iteration)

@@ -3,11 +3,14 @@
 from dataclasses import replace
 from typing import Annotated
 
-from ckptjobs.batch import attempts, items, manifest, provenance, slurm, starting, survey
+from ckptjobs.batch import manifest, slurm
 from ckptjobs.batch.commands.shared import OnRun
-from ckptjobs.batch.ledger import Ledger, Record
-from ckptjobs.batch.rows import LIVE, Row
-from ckptjobs.batch.survey import Survey
+from ckptjobs.batch.ledger import Ledger, Record, provenance
+from ckptjobs.batch.manifest import items
+from ckptjobs.batch.scheduling import attempts, rounds
+from ckptjobs.batch.status import survey
+from ckptjobs.batch.status.item_status import LIVE, ItemStatus
+from ckptjobs.batch.status.survey import Survey
 from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.core.options import ItemIteration, Positional
@@ -22,7 +25,7 @@ class Options(OnRun):
     """Return when the run's jobs have ended, with the exit status of `status` for that run."""
 
 
-def _rows(ledger: Ledger, options: Options) -> list[Row]:
+def _rows(ledger: Ledger, options: Options) -> list[ItemStatus]:
     """With a save that `latest` passed over, too."""
     seen = survey.take(ledger)
     found = seen.runs.get(options.run)
@@ -41,7 +44,7 @@ def _without_source(item: str) -> Refusal:
     return Refusal(item, "this item has no finished save to convert", "Restore the save, or name another iteration.")
 
 
-def _mark(ledger: Ledger, row: Row) -> None:
+def _mark(ledger: Ledger, row: ItemStatus) -> None:
     if row.state in LIVE:
         raise Refusal(
             str(row.item), f"this item is {row.state}", "Wait for its job, or stop it with `ckptjobs cancel`."
@@ -75,17 +78,15 @@ def main(options: Options) -> int:
             _mark(ledger, row)
     keys = {row.item.key for row in rows}
 
-    def choose(seen: Survey) -> list[Row]:
+    def choose(seen: Survey) -> list[ItemStatus]:
         return [row for row in seen.due(retry=True) if row.item.key in keys]
 
     if not options.local:
-        _, due, status = starting.submit(loaded, options.run, choose)
-        return max(status, starting.wait(loaded, options.run, due) if options.wait else exits.DONE)
+        _, due, status = rounds.submit(loaded, options.run, choose)
+        return max(status, rounds.wait(loaded, options.run, due) if options.wait else exits.DONE)
     bad = [
-        row
-        for row in starting.run_here(loaded, options.run, choose).rows
-        if row.item.key in keys and row.state != "done"
+        row for row in rounds.run_here(loaded, options.run, choose).rows if row.item.key in keys and row.state != "done"
     ]
     for row in bad:
         log.error("%s: %s: %s", row.item, row.state, row.verdict.reason)
-    return starting.exit_status({row.state for row in bad}) or (exits.FAILED if bad else exits.DONE)
+    return rounds.exit_status({row.state for row in bad}) or (exits.FAILED if bad else exits.DONE)

@@ -1,7 +1,9 @@
 """Convert a manifest's pending and stale items on this machine, one after another."""
 
-from ckptjobs.batch import manifest, report, starting
+from ckptjobs.batch import manifest
 from ckptjobs.batch.commands.shared import Starting
+from ckptjobs.batch.scheduling import rounds
+from ckptjobs.batch.status import report
 
 
 class Options(Starting):
@@ -11,9 +13,9 @@ class Options(Starting):
 def main(options: Options) -> int:
     loaded = manifest.load(options.manifest)
     if options.dry_run:
-        from ckptjobs.batch.forecast import dry_run
+        from ckptjobs.batch.scheduling.forecast import dry_run
 
         return dry_run(loaded, options.only, options.retry, on_slurm=False)
-    seen = starting.run_here(loaded, options.only, lambda seen: seen.due(options.retry))
+    seen = rounds.run_here(loaded, options.only, lambda seen: seen.due(options.retry))
     report.complain(seen)
-    return starting.exit_status(seen.troubles)
+    return rounds.exit_status(seen.troubles)

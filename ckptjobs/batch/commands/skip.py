@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Annotated
 
-from ckptjobs.batch import judging, manifest, survey
+from ckptjobs.batch import manifest
 from ckptjobs.batch.commands.shared import OnRun
 from ckptjobs.batch.ledger import Ledger
-from ckptjobs.batch.rows import LIVE
-from ckptjobs.batch.survey import Survey
+from ckptjobs.batch.status import item_states, survey
+from ckptjobs.batch.status.item_status import LIVE
+from ckptjobs.batch.status.survey import Survey
 from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import ItemIteration, Positional
@@ -28,7 +29,7 @@ def _skip_item(seen: Survey, run: str, iteration: Iteration) -> None:
             fix = "Leave out the iteration to accept what is wrong with the run."
         raise Refusal(str(rows[0].item), f"this item is {rows[0].state}", fix)
     for row in bad:
-        skipped, like = judging.acceptance(row.item, row.save)
+        skipped, like = item_states.acceptance(row.item, row.save)
         seen.ledger.put(replace(row.record, skipped=skipped, skipped_like=like))
         seen.ledger.tell(row.item.key, "skipped", row.verdict.reason)
         print(f"{row.item}: accepted as {row.state}")

@@ -5,10 +5,11 @@ from typing import Annotated, get_args
 
 from pydantic import AfterValidator
 
-from ckptjobs.batch import manifest, metrics, report, survey
+from ckptjobs.batch import manifest
 from ckptjobs.batch.commands.shared import OnSomeRuns
 from ckptjobs.batch.ledger import Ledger
-from ckptjobs.batch.rows import State
+from ckptjobs.batch.status import metrics, report, survey
+from ckptjobs.batch.status.item_status import State
 from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import Texts

@@ -1,7 +1,8 @@
 """Send a manifest's pending and stale items to Slurm, and delete what `keep` lets go."""
 
-from ckptjobs.batch import manifest, starting
+from ckptjobs.batch import manifest
 from ckptjobs.batch.commands.shared import Starting
+from ckptjobs.batch.scheduling import rounds
 from ckptjobs.core.errors import log
 
 
@@ -13,14 +14,14 @@ class Options(Starting):
 def main(options: Options) -> int:
     loaded = manifest.load(options.manifest)
     if options.dry_run:
-        from ckptjobs.batch.forecast import dry_run
+        from ckptjobs.batch.scheduling.forecast import dry_run
 
         return dry_run(loaded, options.only, options.retry, on_slurm=True)
-    seen, due, status = starting.submit(loaded, options.only, lambda seen: seen.due(options.retry))
+    seen, due, status = rounds.submit(loaded, options.only, lambda seen: seen.due(options.retry))
     if not due:
         print("nothing to submit")
     if options.wait:
-        return max(status, starting.wait(loaded, options.only, due))
+        return max(status, rounds.wait(loaded, options.only, due))
     if seen.troubles and not due:
         log.warning("some items are %s, and need attention: see `ckptjobs status`", " or ".join(sorted(seen.troubles)))
     return status

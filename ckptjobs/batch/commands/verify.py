@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from ckptjobs import storage
-from ckptjobs.batch import manifest, survey
+from ckptjobs.batch import manifest
 from ckptjobs.batch.ledger import Ledger
-from ckptjobs.batch.rows import Row
+from ckptjobs.batch.status import survey
+from ckptjobs.batch.status.item_status import ItemStatus
 from ckptjobs.core import exits, options
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.engine import receipt
@@ -41,7 +42,7 @@ def _entry(folder: Path, findings: Findings) -> dict[str, Any]:
     return {"ok": not findings.faults, "output": str(folder), **asdict(findings)}
 
 
-def _of_item(row: Row, chosen: Options) -> dict[str, Any]:
+def _of_item(row: ItemStatus, chosen: Options) -> dict[str, Any]:
     """One output that cannot be read does not stop the others."""
     try:
         findings = _examined(row.item.output, chosen)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from ckptjobs.batch import container
-from ckptjobs.batch.settings import Container
+from ckptjobs.batch.manifest.settings import Container
+from ckptjobs.batch.task import container
 from tests.batch.cluster.conftest import box, slurm
 from tests.batch.project import RECORD_AFTER, Project
 from tests.helpers import assert_refused, ok, snapshot

@@ -20,7 +20,9 @@ from pathlib import Path
 from unittest import mock
 
 from ckptjobs import storage
-from ckptjobs.batch import launch, local, worker
+from ckptjobs.batch import worker
+from ckptjobs.batch.scheduling import local
+from ckptjobs.batch.task import launch
 from ckptjobs.cli import main
 from ckptjobs.storage import claim
 

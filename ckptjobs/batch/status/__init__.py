@@ -1,0 +1,1 @@
+"""The state of each item, each run and a whole manifest, and how it is shown."""
