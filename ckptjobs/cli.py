@@ -75,7 +75,7 @@ class _Once(argparse.Action):
 
 def _placeholder(kind: "type[Options]", field: str) -> str:
     """What stands for the field's value in the help: DIR for --input-dir."""
-    return kind.name_of(field).rpartition("_")[2].upper() if kind.flags_of(field) else field.upper()
+    return field.rpartition("_")[2].upper() if kind.flags_of(field) else field.upper()
 
 
 def _usage(command: str, kind: "type[Options]") -> str:

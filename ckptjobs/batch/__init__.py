@@ -1,12 +1,9 @@
 """Manifests: which items they name, where each item stands, and carrying items out here or on Slurm.
 
-document, settings, template, manifest, editing    the user's file
-discovery, items, contents, provenance             what there is
-ledger, history, rollbacks, clock                  what is remembered
-rows, endings, judging, overdue, notices           the state of each item and run
-chains, strays, survey                             the state of a whole manifest
-attempts, slurm, submission, local, starting       starting items through submitit
-task, launch, container, worker, hooks             one item, on its node
-retention, keep, link, alerts                      what follows from the states
-report, metrics, forecast, commands/               what the user sees
+commands/      what the user types
+scheduling/    starting items through submitit, pruning and alerts
+task/          one item, on its node
+status/        the state of each item, run and manifest
+ledger/        what is remembered: attempts, history, rollbacks, and what a receipt says of its item
+manifest/      the user's file, and the saves that it names
 """

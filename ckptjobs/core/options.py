@@ -22,13 +22,6 @@ class Flags:
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Renamed:
-    """The field's name for users. Its own is an older one, which still works, and which receipts and ledgers store."""
-
-    name: str
-
-
 class Positional:
     """Marks a field that the command line gives without a flag."""
 
@@ -130,21 +123,15 @@ class Options(BaseModel):
     """Fields that the command line may also give without their flags, in this order."""
 
     @classmethod
-    def name_of(cls, field: str) -> str:
-        """What users call the field."""
-        return next((mark.name for mark in cls.model_fields[field].metadata if isinstance(mark, Renamed)), field)
-
-    @classmethod
     def sections(cls) -> dict[str, list[str]]:
         """The fields as a reader wants them: those that are required, the everyday ones, and the others."""
-        by_name = {cls.name_of(field): field for field in cls.model_fields}
-        everyday = [by_name[name] for name in _EVERYDAY if name in by_name and cls.flags_of(by_name[name])]
+        everyday = [name for name in _EVERYDAY if name in cls.model_fields and cls.flags_of(name)]
         ordered = list(dict.fromkeys([*everyday, *cls.model_fields]))
         required = [field for field in ordered if cls.model_fields[field].is_required()]
         optional = [field for field in ordered if field not in required]
         if not issubclass(cls, JobOptions):
             return {"required": required, "options": optional}
-        others = sorted((field for field in optional if field not in everyday), key=cls.name_of)
+        others = sorted(field for field in optional if field not in everyday)
         everyday = [field for field in optional if field in everyday]
         return {"required": required, "everyday options": everyday, "other options": others}
 
@@ -153,7 +140,7 @@ class Options(BaseModel):
         """Empty for a positional field."""
         marks = cls.model_fields[field].metadata
         others = (text for mark in marks if isinstance(mark, Flags) for text in mark.names)
-        return [] if Positional in marks else list(dict.fromkeys([flag(cls.name_of(field)), flag(field), *others]))
+        return [] if Positional in marks else [flag(field), *others]
 
     @classmethod
     def meaning(cls, name: str) -> str:
@@ -196,7 +183,7 @@ class Options(BaseModel):
             if not name:
                 raise Refusal("options", message, "See --help.") from None
             cause = "this option is required" if first["type"] == "missing" else f"{message}, not {first['input']!r}"
-            raise Refusal(flag(cls.name_of(name)), cause, f"It means: {cls.meaning(name)}") from None
+            raise Refusal(flag(name), cause, f"It means: {cls.meaning(name)}") from None
 
     @classmethod
     def from_other_flags(cls, words: list[str]) -> dict[str, object] | None:
@@ -205,11 +192,8 @@ class Options(BaseModel):
 
 
 class JobOptions(Options):
-    """What every job takes. A subclass names which of its own fields play these three parts."""
+    """What every job takes. Each also has `input_dir`, `output_dir` and `force`."""
 
-    input_field: ClassVar[str] = "input_dir"
-    output_field: ClassVar[str] = "output_dir"
-    force_field: ClassVar[str] = "force"
     reads_a_model: ClassVar[bool] = False
     """To a manifest, a model's folder is that model, even if the saves of its training lie inside it."""
 
@@ -228,7 +212,7 @@ class JobOptions(Options):
 
     def recorded(self) -> dict[str, Any]:
         """The options that decide the output's bytes, as JSON values."""
-        return self.model_dump(mode="json", exclude={"dry_run", "workers", self.output_field, self.force_field})
+        return self.model_dump(mode="json", exclude={"dry_run", "workers", "output_dir", "force"})
 
     def published(self) -> dict[str, Any]:
         """`recorded`, as the receipt has them. It goes wherever the model goes."""

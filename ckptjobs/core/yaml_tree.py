@@ -22,7 +22,7 @@ MOST_VALUES = 200_000  # an alias counts as all that it stands for
 
 Model = TypeVar("Model", bound=BaseModel)
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_MEND = "Mend that line. `ckptjobs init` writes a manifest to compare with."
+_MEND = "Mend that line."
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +30,12 @@ class Node:
     value: "str | list[Node] | dict[str, Node] | None"
     file: Path
     line: int
-    key: str = "the manifest"
+    key: str = "the file"
     """What messages call this value."""
     weight: int = 1
     depth: int = 0
+    spelling: str = ""
+    """Of a scalar. Its `value` is None if this is empty or a null."""
 
     def refuse(self, cause: str, fix: str = _MEND) -> Refusal:
         return Refusal(f"{self.file}, line {self.line}", cause, fix)
@@ -92,8 +94,8 @@ def has_control(text: str) -> bool:
 
 
 class _Builder:
-    def __init__(self, file: Path, events: Iterator[yaml.Event]) -> None:
-        self._file, self._events = file, events
+    def __init__(self, file: Path, kind: str, events: Iterator[yaml.Event]) -> None:
+        self._file, self._name, self._events = file, f"the {kind}", events
         self._anchors: dict[str, Node] = {}
 
     def documents(self) -> Iterator[Node]:
@@ -102,9 +104,9 @@ class _Builder:
                 yield self._node(event, 0)
 
     def _node(self, event: yaml.NodeEvent, level: int) -> Node:
-        node = Node(None, self._file, event.start_mark.line + 1 if event.start_mark else 1)
+        node = Node(None, self._file, event.start_mark.line + 1 if event.start_mark else 1, self._name)
         if tag := getattr(event, "tag", None):
-            raise node.refuse(f"a manifest has no tags, such as {tag!r}", "Put the value in quotes.")
+            raise node.refuse(f"{self._name} may have no tags, such as {tag!r}", "Put the value in quotes.")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise node.refuse(f"*{event.anchor} names no earlier &anchor", "Put the value in quotes.")
@@ -117,8 +119,8 @@ class _Builder:
             except UnicodeEncodeError:
                 cause = f"{event.value!a:.200} cannot be part of a path in this locale"
                 raise node.refuse(cause, "Use a UTF-8 locale, or set PYTHONUTF8=1.") from None
-            if event.style or event.value not in ("", "~", "null", "Null", "NULL"):
-                node = replace(node, value=event.value)
+            is_null = not event.style and event.value in ("", "~", "null", "Null", "NULL")
+            node = Node(None if is_null else event.value, node.file, node.line, node.key, spelling=event.value)
         elif level < MOST_NESTING:
             node = self._collection(node, isinstance(event, yaml.MappingStartEvent), level)
         else:
@@ -135,7 +137,7 @@ class _Builder:
             children.append(self._node(event, level + 1))
             if (weight := weight + children[-1].weight) > MOST_VALUES:
                 cause = f"with its aliases written out, this has more than the limit of {MOST_VALUES} values"
-                raise node.refuse(cause, "Split the manifest.")
+                raise node.refuse(cause, f"Split {self._name}.")
         node = replace(node, value=children, weight=weight, depth=1 + max((c.depth for c in children), default=0))
         if not is_mapping:
             return node
@@ -149,11 +151,12 @@ class _Builder:
         return replace(node, value=entries)
 
 
-def parse(data: bytes, file: Path) -> Node:
+def parse(data: bytes, file: Path, kind: str) -> Node:
+    """`kind` is what messages call the file."""
     if len(data) > MOST_BYTES:
-        raise Refusal(file, f"this is larger than a manifest's limit of {MOST_BYTES} bytes", "Split the manifest.")
+        raise Refusal(file, f"this is larger than a {kind}'s limit of {MOST_BYTES} bytes", f"Split the {kind}.")
     try:
-        documents = list(_Builder(file, yaml.parse(data, _Loader)).documents())
+        documents = list(_Builder(file, kind, yaml.parse(data, _Loader)).documents())
     except yaml.reader.ReaderError as error:
         place = Node(None, file, data.count(b"\n", 0, error.position) + 1)
         raise place.refuse(f"this is not plain UTF-8 text ({error.reason})", "Save the file as UTF-8.") from None
@@ -163,15 +166,14 @@ def parse(data: bytes, file: Path) -> Node:
         place = Node(None, file, error.problem_mark.line + 1 if error.problem_mark else 1)
         first = error.context_mark.line if error.context_mark and "block" not in str(error.context) else place.line - 1
         lines = data.decode(errors="replace").split("\n")
-        first = next((number for number, line in enumerate(lines[:first]) if "\xa0" in line.partition("#")[0]), first)
         shown = "".join(lines[first : first + 1]).rstrip("\r")  # with `repr`, a no-break space or a tab is visible
-        fix = "Indent with plain spaces, never tabs, and put quotes around a value that holds {, [, %, # or `: `."
+        fix = "Use plain spaces, not tabs or no-break spaces, and quote a value that holds {, [, %, # or `: `."
         raise place.refuse(
             f"this is not valid YAML: {error.problem}; line {first + 1} is {shown!r:.200}", fix
         ) from None
     documents = [document for document in documents if document.value is not None]
     if not documents:
-        raise Refusal(file, "this manifest is empty", "`ckptjobs init` writes one to start from.")
+        raise Refusal(file, f"this {kind} is empty", "Write one, as the manual shows.")
     if documents[1:]:
         raise documents[1].refuse("a second YAML document begins here", "Remove the `---` line.")
     return documents[0]

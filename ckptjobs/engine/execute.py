@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from ckptjobs import storage
 from ckptjobs.core import VERSION
 from ckptjobs.core.errors import Busy, Refusal, in_units, log
-from ckptjobs.core.options import JobOptions, flag
+from ckptjobs.core.options import JobOptions
 from ckptjobs.engine import copier, replace
 from ckptjobs.engine.left_behind import left_behind
 from ckptjobs.engine.non_finite import NonFinite
@@ -95,11 +95,11 @@ def _resume_key(job: str, options: JobOptions, plan: Plan, inputs: Sequence[Sour
 def _replacement(output: Location, options: JobOptions, plan: Plan) -> replace.Replacement:
     return replace.Replacement(
         output,
-        force=getattr(options, options.force_field),
-        flag=flag(options.force_field),
+        force=dict(options)["force"],
+        flag="--force",
         names={file.name for file in plan.files},
         patterns=plan.replaces,
-        sources=[getattr(options, options.input_field), *plan.other_inputs],
+        sources=[dict(options)["input_dir"], *plan.other_inputs],
     )
 
 
@@ -115,7 +115,7 @@ def execute(
     `own_work` is what a job does besides writing. It runs once all checks have passed, and never in a dry run.
     """
     began = time.monotonic()
-    output: Location | None = getattr(options, options.output_field)
+    output: Location | None = dict(options)["output_dir"]
     if output and not options.dry_run:
         publisher_of(storage.real(output)).heal()
     with watching() as inputs, _blaming_changes(inputs), _without_collection():

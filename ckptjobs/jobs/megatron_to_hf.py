@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import model_validator
 from typing_extensions import Self
 
-from ckptjobs.core.options import Flags, Folder, IterationOption, ModelName, Renamed
+from ckptjobs.core.options import Flags, Folder, IterationOption, ModelName
 from ckptjobs.engine.plan import Plan
 from ckptjobs.pipeline import convert, sources
 from ckptjobs.pipeline.options import Conversion, Exporting, FromMegatron
@@ -15,11 +15,10 @@ from ckptjobs.trainers.megatron.trainer import MEGATRON
 
 class Options(FromMegatron, Exporting):
     example = "--input-dir runs/dense --origin-hf-dir Qwen/Qwen3-8B --output-dir hf/dense"
-    input_field = "load"
 
-    load: Annotated[Folder, Renamed("input_dir")]
+    input_dir: Annotated[Folder, Flags(("--load",))]
     """The checkpoint: a run's folder, where the tracker decides, or one iteration's."""
-    hf_checkpoint: Annotated[ModelName | None, Renamed("origin_hf_dir")] = None
+    origin_hf_dir: Annotated[ModelName | None, Flags(("--hf-checkpoint",))] = None
     """The model that training began from: a folder or a Hub id. Its config and tokenizer go into the output.
     Without one, the config is worked out from the run's own arguments."""
     output_dir: Folder | None = None

@@ -5,7 +5,7 @@ Weights, biases, and the optimizer's masters and moments move together. All else
 
 from typing import Annotated
 
-from ckptjobs.core.options import Flags, Folder, IterationOption, Renamed
+from ckptjobs.core.options import Flags, Folder, IterationOption
 from ckptjobs.engine.plan import Plan
 from ckptjobs.pipeline.options import WithoutOrigin
 from ckptjobs.trainers import runs
@@ -15,7 +15,6 @@ from ckptjobs.trainers.megatron_llm.trainer import MEGATRON_LLM
 
 class Options(WithoutOrigin):
     example = "--input-dir llama-halves --output-dir llama-pairs"
-    force_field = "overwrite_ok"
 
     input_dir: Folder
     """The checkpoint: the folder that holds `latest_checkpointed_iteration.txt`, or one iteration's folder."""
@@ -23,7 +22,7 @@ class Options(WithoutOrigin):
     """Where the new checkpoint goes."""
     iteration: IterationOption | None = None
     """Which iteration of a run to take. The default is the one that its tracker names."""
-    overwrite_ok: Annotated[bool, Renamed("force"), Flags(("-f",))] = False
+    force: Annotated[bool, Flags(("--overwrite-ok", "-f"))] = False
     """Replace the output, once the new one is whole."""
     revert: bool = False
     """Go from the trainer's order (neighbouring rows rotate together) to Hugging Face's (a head's halves do)."""

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from ckptjobs.core import limits
-from ckptjobs.core.options import Folder, Renamed
+from ckptjobs.core.options import Flags, Folder
 from ckptjobs.engine.plan import Plan
 from ckptjobs.pipeline.options import Everyday, WithoutOrigin
 from ckptjobs.trainers import runs
@@ -21,12 +21,10 @@ def _bit_width(bits: int) -> int:
 
 class Options(WithoutOrigin, Everyday):
     example = "--input-dir glm-130b --output-dir glm-130b-tp4 --target-tp 4"
-    input_field = "input_folder"
-    output_field = "output_folder"
 
-    input_folder: Annotated[Folder, Renamed("input_dir")]
+    input_dir: Annotated[Folder, Flags(("--input-folder",))]
     """The checkpoint: the folder that holds `latest`, or one iteration's folder."""
-    output_folder: Annotated[Folder, Renamed("output_dir")]
+    output_dir: Annotated[Folder, Flags(("--output-folder",))]
     """Where the new checkpoint goes."""
     target_tp: Annotated[int, Field(ge=1, le=limits.RANKS)] = 4
     """How many tensor-parallel ranks to write."""
@@ -40,6 +38,6 @@ class Options(WithoutOrigin, Everyday):
 
 def plan(options: Options) -> Plan:
     options.mention_unused_origin()
-    checkpoint = SAT.read(runs.choose_for(SAT, options.input_folder, options.iteration))
+    checkpoint = SAT.read(runs.choose_for(SAT, options.input_dir, options.iteration))
     bits = options.quantization_bit_width
     return reshard.plan(checkpoint, options.target_tp, bits, options.num_heads, options.allow_rank_drift)

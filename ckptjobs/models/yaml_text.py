@@ -1,15 +1,15 @@
 """A family's YAML as text, lists and tables that remember their lines, and one such table laid over another."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 import yaml
 
+from ckptjobs.core import yaml_tree
 from ckptjobs.core.errors import Refusal
 
 MOST_BYTES = 1 << 18
-_MOST_NESTING = 12
-_Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 class Text(str):
@@ -42,44 +42,21 @@ def _at(value: _Located, where: str) -> _Located:
 
 
 def parse(content: bytes, file: str) -> Table:
-    try:
-        events = yaml.parse(content, _Loader)
-        documents = [_value(event, events, file, 0) for event in events if isinstance(event, yaml.NodeEvent)]
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "Check the indentation, and put quotes around a value that holds {, [, a comma or a colon."
-        raise Refusal(f"{file}, line {line}", f"this is not YAML: {error.problem}", fix) from None
-    except yaml.YAMLError:
-        raise Refusal(file, "this is not text in UTF-8", "Name a family's YAML file.") from None
-    if len(documents) != 1 or not isinstance(documents[0], Table):
+    table = _value(yaml_tree.parse(content, Path(file), "family"))
+    if not isinstance(table, Table):
         fix = "`ckptjobs families llama` prints a family to start from."
         raise Refusal(f"{file}, line 1", "it must hold one table of `key: value` entries", fix)
-    return documents[0]
-
-
-def _value(event: yaml.Event, events: Iterator[yaml.Event], file: str, level: int) -> Value:
-    where = f"{file}, line {event.start_mark.line + 1 if event.start_mark else 1}"
-    if isinstance(event, yaml.AliasEvent) or getattr(event, "tag", None):
-        raise Refusal(where, "a family has no tags and no aliases", "Write the value out, or name it under `values`.")
-    if isinstance(event, yaml.ScalarEvent):
-        return _at(Text(event.value), where)
-    if level == _MOST_NESTING:
-        raise Refusal(where, f"values are nested deeper than the limit of {_MOST_NESTING}", "Check the brackets.")
-    items = _at(Items(), where)
-    for inner in events:
-        if isinstance(inner, yaml.CollectionEndEvent):
-            break
-        items.append(_value(inner, events, file, level + 1))
-    if isinstance(event, yaml.SequenceStartEvent):
-        return items
-    table = _at(Table(), where)
-    for key, value in zip(items[::2], items[1::2], strict=True):
-        if not isinstance(key, Text):
-            raise refuse(key, "a key must be a piece of text", "Put it in quotes if it begins with { or [.")
-        if key in table:
-            raise refuse(key, f"{key!r:.100} is here twice", "Keep one of them.")
-        table[key] = value
     return table
+
+
+def _value(node: yaml_tree.Node) -> Value:
+    where = f"{node.file}, line {node.line}"
+    if isinstance(node.value, list):
+        return _at(Items(map(_value, node.value)), where)
+    if isinstance(node.value, dict):
+        values = {key: _value(child) for key, child in node.value.items()}
+        return _at(Table({_at(Text(key), value.where): value for key, value in values.items()}), where)
+    return _at(Text(node.spelling), where)
 
 
 def dump(table: Mapping[str, object]) -> str:

@@ -203,7 +203,7 @@ class Conversion(ToAnyTarget, WithOptimizer, Averaging):
 
     @classmethod
     def of_job(cls, options: JobOptions, **others: Any) -> Self:
-        return cls.model_construct(**{options.name_of(name): value for name, value in options} | others)
+        return cls.model_construct(**dict(options) | others)
 
     def for_averaging(self) -> Self:
         """How each input of a mean is read: unquantised, with float32 for whatever is computed."""

@@ -88,7 +88,7 @@ def test_a_manifest_as_people_save_and_type_it_gives_the_same_items(trained, mon
         ("    job:", "    target_tp: 2\n    job:", ["line 5", "no target_tp"]),
         ("    job:", "    after: sbatch eval.sbatch\n    job:", ["line 5", "list"]),
         ("    job:", "\tjob:", ["line 5", "tabs"]),
-        ("job: ", "job:\xa0", ["line 5", "job:\\xa0"]),
+        ("job: ", "job:\xa0", ["line 6", "no-break spaces"]),
         ("modèle", "../up", ["line 4", "slash"]),
         ("runs/dense", "!!python/object/apply:os.getcwd []", ["line 6", "tags"]),
         (CLEAN, "# nothing\n", ["empty"]),

@@ -248,7 +248,7 @@ FLOW = '{"version": 1, "runs": {"dense": {"job": "convert", "input": "runs/dense
         OLD.rstrip().encode(),
         f"{OLD}\n# for all\ndefaults: {{iterations: all}}\n".replace("hf/dense", "hf/{iteration}").encode(),
         codecs.BOM_UTF8 + f"# é\n{OLD}".replace("\n", "\r\n").encode(),
-        f"---\n{OLD}...\n".encode("utf-16"),
+        f"---\n{OLD}...\n".encode("utf-8-sig"),
         FLOW.encode(),
     ],
     ids=range(6),

@@ -136,10 +136,20 @@ def test_a_receipts_options_make_the_same_tensors_again(release, project, run):
 
 
 @each_run
-def test_a_job_that_was_queued_still_runs(release, project, run):
+def test_a_job_that_was_queued_comes_back_as_pending_and_costs_no_retry(release, project, run):
     release.done[run].rename("before")
+    with pytest.raises((ImportError, AttributeError)):  # so the job ends without a note
+        pickle.loads((release.home / f"queued/{run}.pkl").read_bytes())
+    (path,) = release.home.glob("state/*/ledger.json")
+    ledger = json.loads(path.read_text())
+    iteration = receipt_of(release.home / "before")["batch"]["iteration"]
+    (record,) = (one for one in ledger["items"] if (one["run"], one["iteration"]) == (run, iteration))
+    record |= {"attempt": "queued", "ending": None}
+    path.write_text(json.dumps(ledger))
 
-    pickle.loads((release.home / f"queued/{run}.pkl").read_bytes())()
+    items = json.loads(cli("status", release.manifest, json=True).out)
+    assert [item["run"] for item in items if item["state"] == "pending" and "upgraded" in item["reason"]] == [run]
+    ok("run", release.manifest)
 
     ok("diff", "before", release.done[run])
     assert states(json.loads(ok("status", release.manifest, json=True).out)) == states(release.surface["status"])

@@ -164,7 +164,7 @@ def _add(path: Path, name: str, entry: str) -> None:
     data = storage.read_bytes(path, yaml_tree.MOST_BYTES + 1)
     if name in parse(data, path).runs:
         raise Refusal(path, f"it has a run {name!r} already", "Choose another name with --name.")
-    defaults = yaml_tree.parse(data, path).mapping().get("defaults")
+    defaults = yaml_tree.parse(data, path, "manifest").mapping().get("defaults")
     given = {key: str(node.value) for key, node in (defaults.mapping() if defaults else {}).items() if node.value}
     lines = entry.splitlines(keepends=True)
     if "{run}" in given.get("output", "") and "{target_tp" not in entry:

@@ -36,6 +36,8 @@ from ckptjobs.engine.receipt import Iteration
 from ckptjobs.storage.claim import Claim
 
 VERSION = 1
+TASK_FORMAT = 1
+"""A queued job holds a pickle of `Task`. Raise this when a class in it moves or changes."""
 BATCH_TIME = "%Y%m%d-%H%M%S"
 _PATIENCE = 600
 
@@ -130,6 +132,7 @@ class Record:
     user: int | None = None
     cluster: str = ""
     """Who submitted the jobs, and where. Others may be unable to see them."""
+    task_format: int = 0
 
     @property
     def key(self) -> Key:
@@ -248,7 +251,7 @@ class Ledger:
         self._events: list[Event] = []
         self._read()
         self._saved, self._saves_as_read = self._state(), dict(self.saves)
-        self._date_old_attempts()
+        self._migrate()
 
     @classmethod
     @contextmanager
@@ -329,8 +332,8 @@ class Ledger:
             rewrite(self._path, json.dumps(stored).encode())
             self._saved = self._state()
 
-    def _date_old_attempts(self) -> None:
-        """The first release kept no times and no history, but named each folder of logs after its time."""
+    def _migrate(self) -> None:
+        """Fill in what the first release did not store: an attempt's time and its line in the history."""
         for record in list(self.records.values()):
             if record.ending and not record.ended:
                 with suppress(ValueError, OverflowError):

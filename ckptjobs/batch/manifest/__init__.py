@@ -31,7 +31,8 @@ _RUN_KEYS = (
     *("on_failure", "max_age", "link", "finished"),
 )
 _OF_AN_ALERT = ("output", "state", "reason", "log")
-_ORIGINS = ("origin_hf_dir", "hf_checkpoint")
+_STORED_NAMES = {("megatron-to-hf", "origin_hf_dir"): "hf_checkpoint"}
+"""Digests in receipts and ledgers are made of an option's name, so it keeps the spelling that it first had there."""
 _PLACEHOLDERS = ("run", "iteration", "target_tp")
 
 Selection = Literal["latest", "all"] | Range | frozenset[Iteration]
@@ -75,7 +76,6 @@ class Run:
     keep: Keep | None
     after: tuple[Template, ...]
     verify: Verify | None
-    # Queued jobs hold pickles of this class, so a new field has a default.
     on_failure: tuple[Template, ...] = ()
     max_age: float | None = None
     link: Template | None = None
@@ -117,7 +117,7 @@ def load(path: Path) -> Manifest:
 
 def parse(data: bytes, path: Path) -> Manifest:
     """The manifest that these bytes are, if they lie at this absolute path."""
-    root = yaml_tree.parse(data, path)
+    root = yaml_tree.parse(data, path, "manifest")
     version = root.mapping().get("version")
     if version and version.value != VERSION:
         cause = f"this manifest has version {version.plain()!r:.50}, and we know {VERSION}"
@@ -299,8 +299,8 @@ def _one_or_more(node: Node) -> list[Node]:
 def _variants(job: str, options: Node, degrees: Node | None) -> tuple[Variant, ...]:
     kind = jobs.options_of(job)
     instead = {
-        kind.input_field: "input",
-        kind.output_field: "output",
+        "input_dir": "input",
+        "output_dir": "output",
         "iteration": "iterations",
         "more_inputs": "input",
     }
@@ -309,7 +309,7 @@ def _variants(job: str, options: Node, degrees: Node | None) -> tuple[Variant, .
     fields: dict[str, Node] = {}
     for key, node in _given(options.mapping(spellings)).items():
         field = spellings[key]
-        if field in (*instead, kind.force_field, "dry_run"):
+        if field in (*instead, "force", "dry_run"):
             fix = f"Use the run's `{instead[field]}`." if field in instead else "Remove it."
             raise node.refuse(f"the manifest itself decides the option {key}", fix)
         if field in fields or (field == "target_tp" and degrees):
@@ -329,32 +329,34 @@ def _variants(job: str, options: Node, degrees: Node | None) -> tuple[Variant, .
 
 def _typed(kind: type[JobOptions], place: Node, fields: Mapping[str, Node]) -> JobOptions:
     try:
-        return kind.of(
-            {name: node.plain() for name, node in fields.items()} | {kind.input_field: ".", kind.output_field: "."}
-        )
+        return kind.of({name: node.plain() for name, node in fields.items()} | {"input_dir": ".", "output_dir": "."})
     except Refusal as refusal:
         field = next((field for field in kind.model_fields if refusal.where in kind.flags_of(field)), None)
-        name = kind.name_of(field) if field else refusal.where
+        name = field or refusal.where
         raise fields.get(field or "", place).refuse(f"{name}: {refusal.cause}", refusal.fix) from None
 
 
 def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
     kind = jobs.options_of(job)
     typed = _typed(kind, place, fields)
+
+    def stored(name: str) -> str:
+        return _STORED_NAMES.get((job, name), name)
+
     folders, uses_hub, values = {}, False, dict(typed)
     for name in fields:
         value = getattr(typed, name)
-        if name in _ORIGINS and _is_hub_id(value, place.file):
+        if name == "origin_hf_dir" and _is_hub_id(value, place.file):
             uses_hub = True
-        elif name in _ORIGINS or isinstance(value, Path):
-            folders[name] = _beside(place.file, value)
-    unusual = typed.model_dump(exclude_defaults=True).keys() - {kind.input_field}
-    decisive = {name: value for name, value in typed.recorded().items() if name in unusual}
+        elif name == "origin_hf_dir" or isinstance(value, Path):
+            folders[stored(name)] = _beside(place.file, value)
+    unusual = typed.model_dump(exclude_defaults=True).keys() - {"input_dir"}
+    decisive = {stored(name): value for name, value in typed.recorded().items() if name in unusual}
     if "family" in folders and storage.is_file(folders["family"]):
         decisive["family"] = xxh3_64_hexdigest(storage.read_bytes(folders["family"], 1 << 20))
     return Variant(
         target_tp=getattr(typed, "target_tp", None),
-        options={name: node.plain() for name, node in fields.items()},
+        options={stored(name): node.plain() for name, node in fields.items()},
         digest=digest([job, decisive]),
         folders=folders,
         uses_hub=uses_hub,

@@ -1,6 +1,5 @@
-"""Adding a run to a manifest's text. Its comments, its encoding and its line ends stay."""
+"""Adding a run to a manifest's text. Its comments and its line ends stay."""
 
-import codecs
 import json
 import textwrap
 from pathlib import Path
@@ -10,16 +9,14 @@ import yaml
 from ckptjobs.batch import manifest
 from ckptjobs.core.errors import Refusal
 
-_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
-
 
 def with_run(data: bytes, path: Path, entry: str) -> bytes:
     """`entry` is the run's YAML, from its name on. The result is read again, and must differ by that run alone."""
     before = manifest.parse(data, path).runs
-    mark = next(filter(data.startswith, _MARKS), b"")
-    encoding = _MARKS.get(mark, "utf-8")
-    text = data[len(mark) :].decode(encoding)
-    changed = mark + _inserted(text, entry).encode(encoding)
+    try:
+        changed = _inserted(data.decode(), entry).encode()
+    except UnicodeDecodeError:
+        raise Refusal(path, "a run can be added only to a file in UTF-8", "Save it as UTF-8.") from None
     after = manifest.parse(changed, path).runs
     if len(after) != len(before) + 1 or any(after[name].variants != run.variants for name, run in before.items()):
         raise Refusal(path, "its layout leaves no plain place for another run", "Add the run by hand.")

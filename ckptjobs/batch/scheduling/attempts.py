@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ckptjobs.batch import clock
-from ckptjobs.batch.ledger import BATCH_TIME, Ledger, Note, Record
+from ckptjobs.batch.ledger import BATCH_TIME, TASK_FORMAT, Ledger, Note, Record
 from ckptjobs.batch.manifest import Manifest
 from ckptjobs.batch.status.item_status import ItemStatus
 from ckptjobs.core.errors import Refusal
@@ -41,6 +41,7 @@ def begin(row: ItemStatus, batch: str, lane: str) -> Record:
         began=clock.now(),
         output=item.spelt_output,
         had_output=old.made_output,
+        task_format=TASK_FORMAT,
     )
 
 

@@ -67,7 +67,7 @@ class Forecast:
         else:
             provenance.require_free(item, row.published)
         values = {**item.variant.options, **{name: str(path) for name, path in item.variant.folders.items()}}
-        values |= {kind.input_field: row.save.home, kind.output_field: output, kind.force_field: bool(row.published)}
+        values |= {"input_dir": row.save.home, "output_dir": output, "force": bool(row.published)}
         values |= item.save_options(row.save)
         plans: list[Plan] = []
         jobs.run(item.run.job, kind.of(values | {"dry_run": True}), Context(tell=log.debug, foreseen=plans.append))
@@ -173,5 +173,5 @@ def _require_folders(run: Run) -> None:
     """What can be told of a run that has no save to plan yet."""
     for option, folder in run.variants[0].folders.items():
         if not storage.exists(folder):
-            name = jobs.options_of(run.job).name_of(option)
+            name = jobs.options_of(run.job).spellings()[option]
             raise Refusal(folder, "there is no such file or folder", f"Check `{name}` in the run's `options`.")

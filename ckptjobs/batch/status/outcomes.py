@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from ckptjobs.batch import slurm
-from ckptjobs.batch.ledger import Ledger, Note, Record, note_path
+from ckptjobs.batch.ledger import TASK_FORMAT, Ledger, Note, Record, note_path
 from ckptjobs.batch.manifest.items import Key
 from ckptjobs.batch.status.item_status import Verdict
 from ckptjobs.storage import claim
@@ -103,5 +103,7 @@ def _last_word(record: Record, note: Note | None, job: slurm.Job | None) -> Note
         return Note("interrupted", f"job {record.jobs[-1]} was {job.state.lower()}", (note or record).failures)
     if job and job.state == "COMPLETED":  # a network file system may show us the note late
         return Note("done")
+    if note is None and record.task_format != TASK_FORMAT:
+        return Note("interrupted", "ckptjobs was upgraded while its job was queued", record.failures)
     how = f"as {job.state}" if job and not job.alive else "without a word"
     return note or Note("failed", f"the job ended {how}; see its log", record.failures + 1)

@@ -31,7 +31,7 @@ class Survey:
     rows: list[ItemStatus] = field(default_factory=list)
     """In the manifest's order, oldest iteration first."""
     notices: list[Notice] = field(default_factory=list)
-    orphans: list[Record] = field(default_factory=list)
+    strays: list[Record] = field(default_factory=list)
     upstreams: dict[str, Upstream] = field(default_factory=dict)
     """Of the runs that read another's outputs."""
 

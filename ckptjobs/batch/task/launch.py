@@ -11,7 +11,7 @@ from pathlib import Path
 
 import submitit
 
-from ckptjobs import jobs, storage
+from ckptjobs import storage
 from ckptjobs.batch import worker
 from ckptjobs.batch.ledger import Ending, provenance
 from ckptjobs.batch.manifest.contents import SaveDigest
@@ -105,17 +105,17 @@ class Launch:
         return storage.real(root) / home.relative_to(os.path.abspath(root)) if root else storage.real(self.save.home)
 
     def _order(self) -> worker.Order:
-        item, run, kind = self.item, self.item.run, jobs.options_of(self.item.run.job)
+        item, run = self.item, self.item.run
         # A link on the way to a folder may have no counterpart in a container.
         paths = {name: storage.real(path) if run.container else path for name, path in item.variant.folders.items()}
-        paths |= {kind.input_field: self._home, kind.output_field: storage.real(item.output)}
+        paths |= {"input_dir": self._home, "output_dir": storage.real(item.output)}
         digest = container.image_digest(run.container) if run.container and self.share is None else None
         umask = os.umask(0o022)  # it can be read only by setting it
         os.umask(umask)
         return worker.Order(
             job=run.job,
             options={**item.variant.options, **{name: str(path) for name, path in paths.items()}}
-            | {kind.force_field: self.replacing}
+            | {"force": self.replacing}
             | item.save_options(self.save),
             batch=provenance.stamp(item, self.save, self.attempt, digest, self.source),
             share=None if self.share is None else (self.share, run.slurm.tasks),

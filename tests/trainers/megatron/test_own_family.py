@@ -73,7 +73,7 @@ def test_an_unknown_family_and_left_over_tensors_say_how_to_start_one(phi3, trai
         ("modules:", "moduls:", "`modules`"),
         ("{hf: qkv_proj.weight}", "{hf: qkv_proj.weight, cut: diagonal}", "rows"),
         ("{hf: qkv_proj.weight}", '{hf: "{q,kv}_proj.weight"}', "3 parts"),
-        ("{hf: qkv_proj.weight}", "hf: qkv_proj.weight", "not YAML"),
+        ("{hf: qkv_proj.weight}", "hf: qkv_proj.weight", "not valid YAML"),
         ("linear_fc1.weight:", "linear_fc3.weight:", "no shape"),
         ("sliding_window: removed", "sliding_windows: removed", "to remove"),
         ("1e-5", "open('x')", "the only functions"),
