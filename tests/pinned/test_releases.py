@@ -142,8 +142,8 @@ def test_a_job_that_was_queued_comes_back_as_pending_and_costs_no_retry(release,
         pickle.loads((release.home / f"queued/{run}.pkl").read_bytes())
     (path,) = release.home.glob("state/*/ledger.json")
     ledger = json.loads(path.read_text())
-    iteration = receipt_of(release.home / "before")["batch"]["iteration"]
-    (record,) = (one for one in ledger["items"] if (one["run"], one["iteration"]) == (run, iteration))
+    attempt = receipt_of(release.home / "before")["batch"]["attempt"]
+    (record,) = (one for one in ledger["items"] if one.get("attempt") == attempt)
     record |= {"attempt": "queued", "ending": None}
     path.write_text(json.dumps(ledger))
 
