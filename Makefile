@@ -4,7 +4,7 @@ VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint requirements.lock
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/.product
 	rm -rf demo-run
@@ -13,8 +13,11 @@ demo: $(VENV)/.product
 	ckptjobs status jobs/demo.yaml
 	python jobs/demo.py load
 
-test: $(VENV)/.tests $(VENV)/.bridge
-	pytest $(PYTEST_ARGS)
+test: $(VENV)/.tests
+	pytest -q -n 2 --dist loadfile $(PYTEST_ARGS)
+
+test-all: $(VENV)/.trainers $(VENV)/.bridge
+	pytest -q -n 2 --dist loadfile --all $(PYTEST_ARGS)
 
 lint: $(VENV)/.tests
 	ruff check .
@@ -28,9 +31,13 @@ $(VENV)/.product: pyproject.toml requirements.lock ckptjobs/tensors/_loops.c
 	$(VENV)/bin/python -m compileall -q ckptjobs
 	touch $@
 
-# The tests use these trainers' models on the CPU, which needs none of the GPU, data and cloud packages that they ask for.
 $(VENV)/.tests: $(VENV)/.product
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+# The tests use these trainers' models on the CPU, which needs none of the GPU, data and cloud packages that they ask for.
+$(VENV)/.trainers: $(VENV)/.tests
+	$(PIP) deepspeed einops torchao
 	$(PIP) --no-deps megatron-core ai2-olmo-core dataclass-extensions torchtune
 	touch $@
 

@@ -12,6 +12,34 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+SLOW = (
+    *("engine/faults/", "engine/test_memory", "fuzz/", "pinned/", "live/test_broadcast", "jobs/test_pairs"),
+    *("batch/test_nights", "batch/test_silence", "batch/test_operator", "batch/test_run", "batch/test_keep"),
+)
+"""A plain `pytest` leaves these out, with the tests that are marked `slow` or `large`."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also the slow tests, and those that need a trainer or the Hub")
+    parser.addoption("--rest", action="store_true", help="with --all: only what a plain `pytest` leaves out")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """These modules import what only `make test-all` installs. A file that is named on the command line still runs."""
+    return (collection_path.name.startswith("test_real_") and not config.getoption("all")) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):
+        name = item.path.relative_to(config.rootpath / "tests").as_posix()
+        is_marked = item.get_closest_marker("slow") or item.get_closest_marker("large")
+        return bool(is_marked or name.startswith(SLOW) or item.path.name.startswith("test_real_"))
+
+    wants_slow = config.getoption("rest")
+    if wants_slow or (not config.getoption("all") and config.args_source is not pytest.Config.ArgsSource.ARGS):
+        config.hook.pytest_deselected(items=[item for item in items if is_slow(item) != wants_slow])
+        items[:] = [item for item in items if is_slow(item) == wants_slow]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not os.environ["CUDA_VISIBLE_DEVICES"]:

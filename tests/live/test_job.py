@@ -61,6 +61,7 @@ def test_alone_it_starts_its_ranks_and_saves_at_their_number(tmp_path):
     assert snapshot(tmp_path / "run") == before
 
 
+@pytest.mark.slow
 def test_under_torchrun_it_uses_the_launchers_ranks(tmp_path):
     flags, weights = trained(tmp_path)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
@@ -88,12 +89,14 @@ def as_one_of_the_ranks(flags, out):
     return receipt and receipt.batch, len(seen)
 
 
+@pytest.mark.slow
 def test_rank_0_alone_reads_and_publishes_and_all_share_a_refusal_or_a_wrong_byte(tmp_path):
     flags, weights = trained(tmp_path)
     assert on_ranks(3, as_one_of_the_ranks, flags, tmp_path / "out") == [({"run": "a"}, 1), (None, 0), (None, 0)]
     assert_saved(tmp_path / "out", weights, 3)
 
 
+@pytest.mark.slow
 def test_without_an_output_it_proves_and_writes_nothing(tmp_path):
     flags, _ = trained(tmp_path)
     before = snapshot(tmp_path)
@@ -111,6 +114,7 @@ def test_without_an_output_it_proves_and_writes_nothing(tmp_path):
         (lambda state: state.update({"lm_head.weight": state["lm_head.weight"] + 1}), "tie_word_embeddings"),
     ],
 )
+@pytest.mark.slow
 def test_it_is_strict(tmp_path, edit, mention):
     flags, _ = trained(tmp_path, edit, tie_word_embeddings=True)
     assert_refused(cli("broadcast-load", **flags, nproc=2, output_dir=tmp_path / "out"), mention)
@@ -133,6 +137,7 @@ def has_ended(pid):
 
 
 @pytest.mark.parametrize("victim", ["parent", "child"])
+@pytest.mark.slow
 def test_when_one_process_is_killed_the_other_ends_and_nothing_is_published(tmp_path, victim):
     line = words("broadcast-load", **trained(tmp_path)[0], nproc=2, output_dir=tmp_path / "out")
     environment = os.environ | {"TMPDIR": str(tmp_path)}

@@ -283,6 +283,7 @@ def test_an_origin_whose_weights_did_not_arrive_counts_as_one_without(tmp_path, 
     assert config_of(tmp_path / "out") == origins_config(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_hub_origin_gives_its_files_and_no_weights_are_fetched(tmp_path, monkeypatch):
     name = "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(name)).bfloat16()

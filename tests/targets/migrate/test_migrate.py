@@ -175,6 +175,7 @@ def test_in_and_out_suffice_and_the_run_stays_with_its_trainer_unless_told(paths
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("own", "last_rate"), [({}, 4e-3), ({"lr_decay_style": "cosine", "min_lr": 1e-4}, 1e-4)])
+@pytest.mark.slow
 def test_the_printed_flags_hold_the_rate_and_a_schedule_after_them_takes_effect(paths, tmp_path, own, last_rate):
     from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 

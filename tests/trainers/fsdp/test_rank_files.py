@@ -81,6 +81,7 @@ def torchao_state(model, wrap):
 
 
 @pytest.mark.parametrize("container", ["dcp", "rank file"])
+@pytest.mark.slow
 def test_torchaos_float8_wrapper_holds_the_weight_at_full_precision(tmp_path, container):
     from torchao.float8.float8_training_tensor import LinearMMConfig
     from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor as Wrapper
@@ -96,6 +97,7 @@ def test_torchaos_float8_wrapper_holds_the_weight_at_full_precision(tmp_path, co
     assert_same_tensors(converted(tmp_path), want)
 
 
+@pytest.mark.slow
 def test_a_tensor_class_that_we_do_not_know_is_named_and_not_called_damaged(tmp_path):
     from torchao.prototype.quantized_training.int8 import Int8QuantizedTrainingLinearWeight as Int8
 

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from tests.helpers import hf_weights, ok
 from tests.trainers.megatron.bridge.models import BRIDGED
-from tests.trainers.megatron.bridge.test_bridge import assert_same_values
+from tests.trainers.megatron.bridge.test_real_bridge import assert_same_values
 from tests.trainers.megatron.models import MODELS, TOKENS
 
 BY_LOGITS = ["llama", "llama with biases", "mistral", "gpt2", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe"]
