@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 SLOW = (
     *("engine/faults/", "engine/test_memory", "fuzz/", "pinned/", "live/test_broadcast", "jobs/test_pairs"),
     *("batch/test_nights", "batch/test_silence", "batch/test_operator", "batch/test_run", "batch/test_keep"),
+    *("batch/cluster/", "live/test_gpu"),
 )
 """A plain `pytest` leaves these out, with the tests that are marked `slow` or `large`."""
 

@@ -167,7 +167,7 @@ def parse(data: bytes, file: Path, kind: str) -> Node:
         first = error.context_mark.line if error.context_mark and "block" not in str(error.context) else place.line - 1
         lines = data.decode(errors="replace").split("\n")
         shown = "".join(lines[first : first + 1]).rstrip("\r")  # with `repr`, a no-break space or a tab is visible
-        fix = "Use plain spaces, not tabs or no-break spaces, and quote a value that holds {, [, %, # or `: `."
+        fix = "Use plain spaces, not tabs or no-break spaces, and quotes around a value with {, [, %, # or `: `."
         raise place.refuse(
             f"this is not valid YAML: {error.problem}; line {first + 1} is {shown!r:.200}", fix
         ) from None
