@@ -64,7 +64,7 @@ def sight(save: Save, *, whole: bool, known: Sighting | None = None) -> Sighting
 
 def parts(save: Save) -> dict[str, int]:
     """How many files of each name the save has, with `#` for a number, so that a thousand ranks are one entry."""
-    return Counter(re.sub("[0-9]+", "#", name) for name in save.parts)
+    return dict(Counter(re.sub("[0-9]+", "#", name) for name in save.parts))
 
 
 def gained(save: Save, before: Mapping[str, int] | None) -> list[str]:

@@ -100,16 +100,16 @@ def test_one_submit_sends_a_chain_and_a_refusal_upstream_is_reported_once(projec
 
 
 def test_the_users_sbatch_variables_reach_the_job_and_its_hook_but_overrule_no_manifest(project, monkeypatch):
-    for name, value in {"COMMENT": "mine", "PARTITION": "gpu", "JOB_NAME": "other", "TIMELIMIT": "7"}.items():
+    for name, value in {"MEM_PER_NODE": "900", "PARTITION": "gpu", "JOB_NAME": "other", "TIMELIMIT": "7"}.items():
         monkeypatch.setenv(f"SBATCH_{name}", value)
     project.save(100)
-    hook = ["sh", "-c", 'echo "$SBATCH_PARTITION $SBATCH_COMMENT" > after.log']
+    hook = ["sh", "-c", 'echo "$SBATCH_PARTITION $SBATCH_MEM_PER_NODE" > after.log']
     project.write(slurm={"partition": "cpu", "extra": {"hold": True}}, after=hook)
     project.ok("submit")
-    assert queue("%P,%k,%l") == ["cpu,mine,1:00:00"]
+    assert queue("%P,%m,%l") == ["cpu,900M,1:00:00"]
     slurm("scontrol", "release", *queue())
     project.ok("submit", wait=True)
-    assert project.after_calls() == ["gpu mine"]
+    assert project.after_calls() == ["gpu 900"]
 
 
 def test_a_newline_in_the_manifests_folder_stays_text(project, tmp_path):
