@@ -22,6 +22,7 @@ from ckptjobs.trainers import runs
 from ckptjobs.trainers.huggingface.file_names import WEIGHT_SUFFIXES
 from ckptjobs.trainers.save import Save
 
+_NUMBER = re.compile("[0-9]+")
 _SMALL = 256 << 10
 _SAMPLE = 16 << 10
 _DEEPEST = 4  # a universal checkpoint has TAG/zero/PARAMETER/fp32.pt
@@ -64,7 +65,7 @@ def sight(save: Save, *, whole: bool, known: Sighting | None = None) -> Sighting
 
 def parts(save: Save) -> dict[str, int]:
     """How many files of each name the save has, with `#` for a number, so that a thousand ranks are one entry."""
-    return dict(Counter(re.sub("[0-9]+", "#", name) for name in save.parts))
+    return dict(Counter(_NUMBER.sub("#", name) for name in save.parts))
 
 
 def gained(save: Save, before: Mapping[str, int] | None) -> list[str]:

@@ -193,7 +193,8 @@ def standing(
     if save and save.has_weights and not gained:
         earlier = dict.fromkeys([same_iteration.source if same_iteration else None, record.source])
         known = next((seen for seen in earlier if seen and seen.is_of(save, record.proof)), None)
-        record = replace(record, proof=known.proof(save)) if known else record
+        proof = known.proof(save) if known else record.proof
+        record = record if proof == record.proof else replace(record, proof=proof)
     found = Standing(record, known, _damage(item.output, published) if published else Damage())
     if not same_iteration:
         return replace(found, other_iteration=published.iteration) if published else found

@@ -272,7 +272,8 @@ def _remember(survey: Survey) -> None:
         if record.undeletable and not row.surplus:
             record = replace(record, undeletable="")
         if row.item.key in ledger.records or record.ending or record.had_output:
-            ledger.put(record if record.open else replace(record, output=row.item.spelt_output))
+            is_noted = record.open or record.output == row.item.spelt_output
+            ledger.put(record if is_noted else replace(record, output=row.item.spelt_output))
     listed, runs = {row.item.key for row in survey.rows}, [seen.run for seen in survey.runs.values()]
     for record in [record for record in ledger.records.values() if record.key not in listed and not record.open]:
         seen = survey.runs.get(record.run)
