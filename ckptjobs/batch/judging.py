@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ckptjobs.batch import contents, overdue, provenance
 from ckptjobs.batch.items import Item, Key, name_of
-from ckptjobs.batch.ledger import Record
+from ckptjobs.batch.ledger import Record, SaveRecord
 from ckptjobs.batch.manifest import Variant, digest
 from ckptjobs.batch.provenance import Damage, Published, Standing
 from ckptjobs.batch.rollbacks import Rollback
@@ -34,13 +34,17 @@ class Case:
     """The run's newest finished iteration."""
     superseded: bool
     rollback: Rollback
-    was_seen: bool
-    """Its save has been seen finished, while it was wanted."""
+    unconverted: SaveRecord | None
+    """Its save, if that was seen finished while it was wanted, and is not known to have been converted."""
     waiting_since: float | None
     """When the oldest of the saves that it stands for was finished."""
     is_chained: bool
     awaits: Key | None
     """The item of another run that is about to write its source."""
+
+    @property
+    def was_seen(self) -> bool:
+        return self.unconverted is not None
 
 
 def rows_of(cases: Sequence[Case]) -> list[Row]:
@@ -125,12 +129,22 @@ def _standing(
     if published and published.own and not case.wanted:
         # What `latest` has moved on from keeps its options, and only a save that is known to be new replaces it.
         found = replace(found, other_options=False, saved_again=found.saved_again and bool(published.source.contents))
+    if published and found.other_iteration is None and _has_lost_a_later_save(case, published):
+        found = replace(found, saved_again=True)
     if not published or record.made_output or record.open:
         return found
     if record.attempt or record.ending or found.stale:
         return replace(found, record=replace(found.record, had_output=published.own))
     made_at = published.made_at  # the ledger was lost, or the run renamed
     return replace(found, record=replace(found.record, ending="done", began=made_at, ended=made_at))
+
+
+def _has_lost_a_later_save(case: Case, published: Published) -> bool:
+    """The iteration was saved again after its output was made, and that save is gone."""
+    seen = case.unconverted
+    if seen is None or len(seen.samples) < 2 or (case.save and case.save.has_weights):
+        return False
+    return seen.seen_at > published.made_at and seen.fingerprint != published.source.fingerprint
 
 
 def acceptance(item: Item, save: Save | None) -> tuple[str, str]:

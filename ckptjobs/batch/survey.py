@@ -201,7 +201,7 @@ def _cases(
                 newest=newest,
                 superseded=holder is not None and at != holder,
                 rollback=rollback,
-                was_seen=at in unconverted,
+                unconverted=record if at in unconverted else None,
                 waiting_since=(backlog if at == latest else None) or (record.saved_at if record else None),
                 is_chained=upstream is not None,
                 awaits=awaited.get(at),

@@ -63,6 +63,18 @@ def test_a_wanted_save_that_status_has_seen_is_missed_when_it_goes(nightly, keys
     assert nightly.is_well()
 
 
+def test_an_output_is_not_done_when_its_save_was_written_again_and_then_deleted(nightly):
+    nightly.write()
+    nightly.save(100, 200)
+    nightly.ok("run")
+    nightly.save(200)
+    assert nightly.states()[200] == "stale"
+    shutil.rmtree(nightly.source(200))
+    for _ in range(2):
+        assert (nightly.states()[200], nightly.is_well()) == ("missed", False)
+        nightly.ok("run")
+
+
 def test_a_save_that_was_cut_short_fails_status_once_nothing_writes_to_it(nightly):
     nightly.write()
     nightly.save(100, 200, tracker=False)
