@@ -24,6 +24,7 @@ from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.save import Save
 
+_NUMBER = re.compile("[0-9]+")
 _SMALL = 256 << 10
 _SAMPLE = 16 << 10
 _DEEPEST = 4  # a universal checkpoint has TAG/zero/PARAMETER/fp32.pt
@@ -66,7 +67,7 @@ def sight(save: Save, *, whole: bool, known: SaveDigest | None = None) -> SaveDi
 
 def parts(save: Save) -> dict[str, int]:
     """How many files of each name the save has, with `#` for a number, so that a thousand ranks are one entry."""
-    return Counter(re.sub("[0-9]+", "#", name) for name in save.parts)
+    return dict(Counter(_NUMBER.sub("#", name) for name in save.parts))
 
 
 def gained(save: Save, before: Mapping[str, int] | None) -> list[str]:
