@@ -241,7 +241,8 @@ class World:
                 shutil.rmtree(item["output"])
                 continue
             is_sound = at in self.line and self.has_source(at) and self.saves[at] not in self.damaged
-            assert not is_sound, f"a false alarm: {item}"
+            is_superseded = "output" in self.keys and at != self.head  # its failure shows until another is converted
+            assert is_superseded or not is_sound, f"a false alarm: {item}"
             self.project.ok("skip", item["run"], at)
             self.accepted.add(self.saves[at])
         self.run()
