@@ -226,7 +226,7 @@ def _wanted(
     later = [at for at in awaited if order(at) >= newest]
     for at, record in records.items() if wanted else ():
         is_later = record.ending in ("done", "after-failed") and order(at) > newest and at not in rollback.possible
-        if is_later and storage.exists(replace(like, iteration=at).output):
+        if is_later and (not record.skipped or storage.exists(replace(like, iteration=at).output)):
             later.append(at)
     return {max(later, key=order)} if later else wanted
 

@@ -55,6 +55,18 @@ def test_an_old_save_is_no_rollback_when_the_newer_ones_are_gone(nightly, keys, 
     assert nightly.after_calls() == calls and nightly.is_well()
 
 
+def test_a_fixed_output_that_is_lost_is_missed_before_an_older_save_fills_it(nightly):
+    nightly.write(**FIXED)
+    train(nightly, 100, 200)
+    purge(nightly, 200)
+    shutil.rmtree(nightly.home / "newest")
+    nightly.ok("run")
+    assert (nightly.states(), nightly.is_well()) == ({200: "missed"}, False)
+    nightly.ok("skip", "dense", 200)
+    nightly.ok("run")
+    assert_serves(nightly, 100)
+
+
 def test_a_backup_that_is_restored_with_its_tracker_deletes_nothing(nightly):
     nightly.write(**KEYS)
     train(nightly, 100, tracker=True)
