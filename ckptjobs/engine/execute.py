@@ -96,7 +96,7 @@ def _replacement(output: Location, options: JobOptions, plan: Plan) -> replace.R
     return replace.Replacement(
         output,
         force=dict(options)["force"],
-        flag="--force",
+        flag=" or ".join(text for text in options.flags_of("force") if text != "-f"),
         names={file.name for file in plan.files},
         patterns=plan.replaces,
         sources=[dict(options)["input_dir"], *plan.other_inputs],
