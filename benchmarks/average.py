@@ -27,8 +27,8 @@ def mergekit(root):
     models = [{"model": name, "parameters": {"weight": 1.0}} for name in SAVES]
     config = {"merge_method": "linear", "models": models, "dtype": "float32", "out_dtype": "bfloat16"}
     (root / "merge.yaml").write_text(json.dumps(config))
-    python = ["env", f"PYTHONPATH={sys.prefix}/mergekit", sys.executable]
-    return [*python, "-m", "mergekit.scripts.run_yaml", "merge.yaml", "out"]
+    python = ["env", "HF_HUB_OFFLINE=1", f"PYTHONPATH={sys.prefix}/mergekit", sys.executable]
+    return [*python, "-m", "mergekit.scripts.run_yaml", "merge.yaml", "out", "--no-write-model-card"]
 
 
 def main():

@@ -18,7 +18,8 @@ def test_equal_weights_give_mergekits_linear_merge(tmp_path):
     config = {"merge_method": "linear", "models": models, "dtype": "float32", "out_dtype": "bfloat16"}
     (tmp_path / "merge.yaml").write_text(json.dumps(config))
     command = [sys.executable, "-m", "mergekit.scripts.run_yaml", tmp_path / "merge.yaml", tmp_path / "theirs"]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": MERGEKIT}, check=True)
+    environment = os.environ | {"PYTHONPATH": MERGEKIT, "HF_HUB_OFFLINE": "1"}
+    subprocess.run([*command, "--no-write-model-card"], env=environment, check=True)
 
     ok("average", *inputs, output_dir=tmp_path / "ours")
 
