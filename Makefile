@@ -37,8 +37,8 @@ $(VENV)/.tests: $(VENV)/.product
 
 # The tests use these trainers' models on the CPU, which needs none of the GPU, data and cloud packages that they ask for.
 $(VENV)/.trainers: $(VENV)/.tests
-	$(PIP) deepspeed einops torchao
-	$(PIP) --no-deps megatron-core ai2-olmo-core dataclass-extensions torchtune
+	$(PIP) deepspeed einops torchao compressed-tensors
+	$(PIP) --no-deps megatron-core ai2-olmo-core dataclass-extensions torchtune llmcompressor
 	touch $@
 
 # Megatron-Bridge judges families in the tests. It needs a newer megatron-core, so it lies apart from the other packages.

@@ -4,21 +4,23 @@ The figure is the larger of the bytes taken and the bytes made. The matrix is fa
 """
 
 import time
-from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ckptjobs.models import lora
-from ckptjobs.models.quantization import fp8, glm
+from ckptjobs.models.quantization import glm
+from ckptjobs.models.quantization.decoder import decoded
+from ckptjobs.models.quantization.encoder import encoders
+from ckptjobs.models.quantization.registry import SCHEMES
 from ckptjobs.tensors import fused
 from ckptjobs.tensors.boxes import regions
-from ckptjobs.tensors.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32
+from ckptjobs.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckptjobs.tensors.lazy import Held
 from ckptjobs.tensors.reader import BLOCK, Reader
 from ckptjobs.tensors.values import cast
 
-SHAPE, RANK, FP8_BLOCK = (8192, 4096), 16, (128, 128)
+SHAPE, RANK = (8192, 4096), 16
 
 
 def noise(dtype, shape=SHAPE):
@@ -27,14 +29,16 @@ def noise(dtype, shape=SHAPE):
 
 def paths():
     """Each one's name, its source, and what it makes."""
-    wide, narrow, half, small = map(noise, (FLOAT32, BFLOAT16, FLOAT16, FLOAT8))
+    wide, narrow, half = map(noise, (FLOAT32, BFLOAT16, FLOAT16))
     yield "a copy", narrow, [narrow]
     yield "float32 to bfloat16", wide, [cast(wide, BFLOAT16, "")]
     yield "bfloat16 to float16", narrow, [cast(narrow, FLOAT16, "")]
-    yield "to FP8", narrow, fp8.quantized(narrow, FP8_BLOCK, FLOAT32, powers_of_two=False)
-    scaled = {"w": small, "w" + fp8.SCALE: noise(FLOAT32, (SHAPE[0] // 128, SHAPE[1] // 128))}
-    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": list(FP8_BLOCK)}}
-    yield "from FP8", small, fp8.dequantized(scaled, config, Path()).values()
+    for name, scheme in SCHEMES.items():
+        tensors = encoders({"weight": narrow}, scheme)["weight"].tensors
+        yield f"to {name}", narrow, tensors.values()
+        with Reader() as reader:
+            stored = {key: Held(tensor.read(reader), tensor.dtype) for key, tensor in tensors.items()}
+        yield f"from {name}", stored[next(iter(stored))], [decoded("weight", scheme, stored, BFLOAT16)]
     factors = lora.Factors(noise(FLOAT32, (RANK, SHAPE[1])), noise(FLOAT32, (SHAPE[0], RANK)), embedding=False)
     yield "LoRA merge", narrow, [lora.merged(narrow, factors, 2.0, False, BFLOAT16, "")]
     experts = noise(BFLOAT16, (2880, 5760))

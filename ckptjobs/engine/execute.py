@@ -82,7 +82,8 @@ def _without_collection() -> Iterator[None]:
 def _listing(plan: Plan, output: Location) -> str:
     lines = [f"{in_units(file.size):>10}  {file.name}" for file in plan.files]
     total = sum(map(unit_size, plan.units))
-    return "\n".join([*lines, f"{in_units(total):>10}  would be written to {output} ({total} bytes)"])
+    overview = [plan.overview(), "The files:"] if plan.overview else []
+    return "\n".join([*overview, *lines, f"{in_units(total):>10}  would be written to {output} ({total} bytes)"])
 
 
 def _resume_key(job: str, options: JobOptions, plan: Plan, inputs: Sequence[SourceFile]) -> str:
@@ -155,10 +156,14 @@ def execute(
         model_folder = located(plan.source.path)
         unread = left_behind(plan.home or model_folder, model_folder, (file.path for file in inputs))
         details = plan.account | ({"left_behind": unread} if unread else {})
+        measured = plan.measure()
+        details |= measured.details if measured else {}
         draft = Receipt(job, options.published(), plan.source, {}, details, context.batch)
         made = stage.publish(plan.units, draft, replacement, context.before_publishing)
     total = in_units(sum(map(unit_size, plan.units)))
     log.info("%s: wrote %s in %d files in %.1f s", output, total, len(made.files), time.monotonic() - began)
+    if measured:
+        context.tell(measured.text)
     if plan.advice:
         context.tell(plan.advice)
     return made

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from ckptjobs.engine.receipt import Source
 from ckptjobs.storage.location import Location
@@ -63,6 +64,13 @@ def together(files: Sequence[File]) -> list[Unit]:
     return [files[first : first + _MOST_FILES_A_UNIT] for first in range(0, len(files), _MOST_FILES_A_UNIT)]
 
 
+class Measurement(NamedTuple):
+    details: Mapping[str, object]
+    """For the receipt."""
+    text: str
+    """Printed once the output is in place."""
+
+
 @dataclass(frozen=True)
 class Plan:
     source: Source
@@ -79,6 +87,10 @@ class Plan:
     """Printed once the output is in place."""
     home: Location | None = None
     """The save's own folder, if the source is a subfolder of it."""
+    overview: Callable[[], str] | None = None
+    """What a dry run prints before the files."""
+    measure: Callable[[], Measurement | None] = lambda: None
+    """What writing has found out about the values. It is asked once all is written."""
 
     @property
     def account(self) -> dict[str, object]:

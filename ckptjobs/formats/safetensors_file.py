@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
+from itertools import accumulate, islice
 from math import gcd, prod
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from ckptjobs.core import limits
@@ -24,6 +24,7 @@ from ckptjobs.tensors.stored import Stored, checked_shape, whole_file
 
 _CUT_SHORT = "cut short"
 _SMALL = 64 << 10
+_STRETCH = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def is_cut_short(path: Location) -> bool:
 class _Kind(NamedTuple):
     size: int
     text: str
-    place: tuple[int, bool]
+    alignment: int
 
 
 def _names(tensors: Mapping[str, Lazy]) -> dict[Lazy, str]:
@@ -116,16 +117,24 @@ def copied(name: str, path: Location) -> File:
 
 
 def file(name: str, tensors: Mapping[str, Lazy]) -> File:
-    """Every tensor is aligned to its element size. Small ones come last, so that scales follow all their weights."""
+    """Every tensor is aligned to its element size. Small ones come last in each stretch, so that scales follow weights.
+
+    A stretch is short, as a quantiser holds each weight's scales until they are written.
+    """
     widest = max((tensor.dtype.size for tensor in tensors.values()), default=1)
 
     @cache
     def kind(dtype: DType, shape: Shape) -> _Kind:
         size = prod(shape) * dtype.size
         text = f'"dtype":"{dtype.code}","shape":[{",".join(map(str, shape))}]'
-        return _Kind(size, text, (-gcd(size, widest), size < _SMALL))
+        return _Kind(size, text, gcd(size, widest))
 
-    ordered = sorted(tensors, key=lambda key: kind(tensors[key].dtype, tensors[key].shape).place)
+    kinds = [kind(tensor.dtype, tensor.shape) for tensor in tensors.values()]
+    ends = accumulate(one.size for one in kinds)
+    places = [
+        shared((-one.alignment, end // _STRETCH, one.size < _SMALL)) for one, end in zip(kinds, ends, strict=True)
+    ]
+    ordered = [key for _, key in sorted(zip(places, tensors, strict=True), key=itemgetter(0))]
     parts = [tensors[key] for key in ordered]
 
     def entries() -> Iterator[str]:

@@ -11,7 +11,7 @@ from ckptjobs.formats import safetensors_file, torch_file
 from ckptjobs.hf import side_files
 from ckptjobs.hf.config import require_within_limits
 from ckptjobs.hf.file_names import CONFIG, PICKLED_WEIGHTS, QUANTIZER_FILES, WEIGHTS
-from ckptjobs.models.quantization import fp8
+from ckptjobs.models.quantization.registry import settings_of
 from ckptjobs.storage.location import Location, absolute
 from ckptjobs.storage.sources import RESTORE, named_by, read_json
 from ckptjobs.storage.streams import overlapped
@@ -70,7 +70,7 @@ class ModelFolder:
     @cached_property
     def quantized(self) -> bool:
         """vLLM also takes an older key for saying so, and an older ModelOpt's file."""
-        stated = fp8.settings_of(self.config) or self.config.get("compression_config")
+        stated = settings_of(self.config) or self.config.get("compression_config")
         return bool(stated) or storage.is_file(self.folder / QUANTIZER_FILES[0])
 
     def require_tensors(self, why: str) -> dict[str, Lazy]:

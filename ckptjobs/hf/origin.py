@@ -12,12 +12,16 @@ from ckptjobs.core.errors import Refusal
 from ckptjobs.hf.config import sections
 from ckptjobs.hf.file_names import CONFIG
 from ckptjobs.hf.folder import ModelFolder, unfetched, weight_files
-from ckptjobs.hf.modeling.plain import HEAD, PLAIN_CLASSES, PlainArchitecture
+from ckptjobs.hf.modeling.plain import HEAD, NAMED_AS_LLAMA, PLAIN_CLASSES, PlainArchitecture
 from ckptjobs.models.model import shapes_on_disk
-from ckptjobs.models.quantization import fp8
+from ckptjobs.models.quantization import decoder, experts, registry
+from ckptjobs.models.quantization.fused_sets import experts_of
+from ckptjobs.models.quantization.names import module_of, packed_names
+from ckptjobs.models.quantization.scheme import Contents
 from ckptjobs.storage.location import Location, located
 from ckptjobs.tensors.boxes import Shape, replaced
-from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.dtypes import FLOAT32, DType
+from ckptjobs.tensors.lazy import Lazy, zeros
 from ckptjobs.tensors.values import same_bits
 
 if TYPE_CHECKING:
@@ -30,10 +34,6 @@ UNTIED_BY_DEFAULT = ("deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss", "mixtr
 
 _TABLE = re.compile(r"(^|\.)(\w*inv_freq|position_ids|freqs_cis|masked_bias|causal_mask|(cos|sin)_cached)$")
 _EMBEDDING = re.compile(r"(emb\w*|wte|shared)\.weight$")
-_PACKED = re.compile(
-    rf"({fp8.SCALE}|[._](qweight|qzeros|g_idx|scales|blocks)|\.(weight|input|activation|[kv])_(scale|packed|shape|zero_point)\w*"
-    r"|\.(SCB|weight_format|qscale_\w+)|\.weight\.\w+(\.\w+)?)$"
-)
 
 
 def open_model(name: str | Location, revision: str | None = None) -> ModelFolder:
@@ -55,16 +55,6 @@ def is_derived(name: str, tensor: Lazy) -> bool:
     if name.endswith(".weight"):  # as nearly all do, and the pattern is slow
         return False
     return bool(_TABLE.search(name)) or (tensor.ndim == 4 and name.endswith(("attn.bias", "attention.bias")))
-
-
-def is_packed(name: str) -> bool:
-    """Whether quantisers give this name to their scales or packed values."""
-    return bool(_PACKED.search(name))
-
-
-def module_of(name: str) -> str:
-    """`a.b` for `a.b.weight`, `a.b.weight_scale` and `a.b.weight.absmax` alike."""
-    return name.rpartition(".weight")[0] or name.rpartition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -89,6 +79,7 @@ class Origin:
         """Why transformers could not be asked, where the origin's headers had to do."""
         self.unchecked: set[str] = set()
         """The questions that the job had for transformers, and that stay open for that reason."""
+        self._values: dict[DType, Mapping[str, Lazy]] = {}
 
     def with_model(self, model: ModelFolder) -> "Origin":
         return Origin(model, self.trust_remote_code, self.vocab_size)
@@ -105,28 +96,57 @@ class Origin:
     def is_plain(self) -> bool:
         return self.config.get("architectures") in [[name] for name in PLAIN_CLASSES] and "auto_map" not in self.config
 
+    @property
+    def is_named_as_llama(self) -> bool:
+        return self.config.get("architectures") in [[name] for name in NAMED_AS_LLAMA]
+
     @cached_property
     def packed(self) -> set[str]:
         """The origin's tensors that exist only because it is quantised."""
-        if not self.model.quantized:
-            return set()
-        return {*filter(is_packed, self.headers), *self.block_scales.values()}
+        return packed_names(self.headers) if self.model.quantized else set()
 
     @cached_property
-    def block_scales(self) -> dict[str, str]:
-        """Each weight that has block scales -> their name."""
-        return fp8.scale_names(self.headers)
+    def quantized_weights(self) -> Contents:
+        return registry.contents(self.headers, self.config) if self.model.quantized else Contents()
 
     @cached_property
     def packed_modules(self) -> set[str]:
-        """The modules that the origin holds in packed form alone, with no `weight`, as GPTQ and AWQ do."""
-        modules = {module_of(name) for name in self.packed if not re.search(r"\.[kv]_scale$", name)}
-        plain = self.headers.keys() - self.packed if modules else ()
-        return modules - {module_of(name) for name in plain if not name.endswith("bias")}
+        """The modules that have no `weight`, but only a packed form that we cannot read, as in GPTQ and AWQ."""
+        unread = self.packed - self.quantized_weights.tensor_names()
+        modules = {module_of(name) for name in unread if not re.search(r"\.[kv]_scale$", name)}
+        return modules - {module_of(name) for name in self._unpacked_headers if not name.endswith("bias")}
+
+    @cached_property
+    def _unpacked_headers(self) -> Mapping[str, Lazy]:
+        if not self.packed:
+            return self.headers
+        weights = {name: zeros(FLOAT32, weight.shape) for name, weight in self.quantized_weights.weights.items()}
+        return {name: tensor for name, tensor in self.headers.items() if name not in self.packed} | weights
+
+    @cached_property
+    def plain_headers(self) -> Mapping[str, Lazy]:
+        """The names and shapes that the origin would have unquantised."""
+        return self.with_experts_stacked(self._unpacked_headers)
+
+    def values(self, dtype: DType) -> Mapping[str, Lazy]:
+        """The origin's tensors, with each quantised weight that we can read in this dtype."""
+        if dtype not in self._values:
+            stored = self.model.require_tensors("their values are needed")
+            self._values[dtype] = self.with_experts_stacked(decoder.dequantized(stored, self.quantized_weights, dtype))
+        return self._values[dtype]
+
+    def with_experts_stacked(self, tensors: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
+        """Of dequantised tensors. A quantiser may have taken apart experts that the model itself saves stacked."""
+        weights = self.quantized_weights.weights.items()
+        if self.is_named_as_llama or not any(
+            experts_of(name) and not own.scheme.stacks_experts for name, own in weights
+        ):
+            return tensors
+        return experts.stacked(tensors, self.architecture.on_disk) if self.architecture else tensors
 
     def by_headers(self, with_packed: bool) -> Expected:
-        left_out = set() if with_packed else self.packed
-        shapes = {n: t.shape for n, t in self.headers.items() if n not in left_out and not is_derived(n, t)}
+        headers = self.headers if with_packed else self.plain_headers
+        shapes = {name: tensor.shape for name, tensor in headers.items() if not is_derived(name, tensor)}
         if self.vocab_size:
             for name, shape in shapes.items():
                 if shape and name.endswith(("embed_tokens.weight", "head.weight")):
@@ -157,13 +177,13 @@ class Origin:
     def architecture(self) -> "Architecture | PlainArchitecture | None":
         """None where transformers cannot build the model, but the origin has headers to go by."""
         if self.is_plain and not self.vocab_size:
-            shapes = {name: tensor.shape for name, tensor in self.headers.items()}
+            shapes = {name: tensor.shape for name, tensor in self._unpacked_headers.items()}
             if shapes == shapes_on_disk(self.config):
                 return PlainArchitecture(shapes)
         from ckptjobs.hf.modeling.architecture import Architecture
 
         try:
-            return Architecture(self.model, self.trust_remote_code, self.vocab_size)
+            return Architecture(self.model, self.trust_remote_code, self.vocab_size, self._unpacked_headers)
         except Refusal as refusal:
             if not self.headers:
                 raise

@@ -1,12 +1,13 @@
 """`TrainedModel`: what the transforms change and the targets write."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptjobs.core.patterns import Patterns
 from ckptjobs.engine.receipt import Source
 from ckptjobs.hf.origin import Origin
+from ckptjobs.hf.quantization.quantizing import Quantization
 from ckptjobs.hf.run_files import RunFiles
 from ckptjobs.hf.weights.matching import Found
 from ckptjobs.models.training.state import Tensors
@@ -31,8 +32,12 @@ class TrainedModel(Found):
     fill: Patterns
     """The tensors that may be taken from the origin."""
     filled: Sequence[str] = ()
+    untouched: Collection[str] = ()
+    """Those of the `filled` that no adapter has changed."""
     is_adapter: bool = False
     is_quantized: bool = False
+    quantization: Quantization | None = None
+    """What `--quantize` has done."""
 
     @property
     def source(self) -> Source:

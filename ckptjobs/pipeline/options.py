@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 from typing_extensions import Self
 
 from ckptjobs.core.errors import Refusal, log
@@ -13,6 +13,7 @@ from ckptjobs.core.patterns import Patterns
 from ckptjobs.hf.weights.adapter_config import LoraChoice
 from ckptjobs.models import families
 from ckptjobs.models.family import Family
+from ckptjobs.models.quantization.registry import LIKE_ORIGIN, scheme_name
 from ckptjobs.trainers.megatron import flags
 from ckptjobs.trainers.megatron.checkpoint import Format
 from ckptjobs.trainers.megatron.interleaving import GluRows
@@ -94,8 +95,27 @@ class Exporting(WithOrigin):
     """Copy the weight files beside the model that match this shell pattern. Repeatable."""
     max_shard_size: Size = 5_000_000_000
     """The most bytes of tensors in one safetensors file, such as 2GB or 500MiB."""
+    quantize: Annotated[str, AfterValidator(scheme_name)] | None = None
+    """Quantise the language model's linear layers: fp8, fp8-dynamic, fp8-block, w8a16, w4a16, nvfp4a16 or mxfp4a16.
+    With `origin`, quantise what the origin has quantised, in its format."""
     quantize_like_origin: bool = False
-    """Write block FP8 with its scales wherever the origin has it."""
+    """The same as --quantize origin."""
+    keep_precision: Texts = ()
+    """With --quantize, also leave unquantised the modules or weights that match this shell pattern. Repeatable."""
+
+    @property
+    def scheme(self) -> str | None:
+        return LIKE_ORIGIN if self.quantize_like_origin else self.quantize
+
+    @model_validator(mode="after")
+    def _has_one_scheme(self) -> Self:
+        if self.quantize not in (None, self.scheme):
+            raise Refusal("--quantize", "--quantize-like-origin chooses a scheme too", "Give one of them.")
+        if self.keep_precision and not self.scheme:
+            raise Refusal("--keep-precision", "nothing is being quantised", "Pass --quantize, or leave this out.")
+        if self.quantize and getattr(self, "lora", None) == "adapter":
+            raise Refusal("--quantize", "an adapter cannot be quantised", "Pass --lora merge, or leave this out.")
+        return self
 
 
 class FromStateDict(JobOptions):
@@ -207,19 +227,20 @@ class Conversion(ToAnyTarget, WithOptimizer, Averaging):
 
     def for_averaging(self) -> Self:
         """How each input of a mean is read: unquantised, with float32 for whatever is computed."""
-        return self.model_copy(update={"dtype": "float32", "quantize_like_origin": False})
+        return self.model_copy(update={"dtype": "float32", "quantize": None, "quantize_like_origin": False})
 
     def fill_patterns(self) -> Patterns:
         return Patterns(self.fill_from_origin)
 
     def selection(self, is_served: bool) -> Selection:
         """Quantised weights stay so only where the target `is_served`. This reads the family's file."""
-        is_cast = self.dtype not in (None, "origin") and not self.quantize_like_origin
+        is_cast = self.dtype not in (None, "origin") and self.scheme != LIKE_ORIGIN
+        is_quantized_anew = self.scheme not in (None, LIKE_ORIGIN) or bool(self.keep_precision)
         return Selection(
             prefix=self.prefix,
             drop=Patterns(self.drop),
             megatron_flags=flags.parse(self.megatron_flags, ()),
-            dequantize=is_cast or not is_served,
+            dequantize=is_cast or is_quantized_anew or not is_served,
             dtype=self.dtype,
             family=self.own_family(),
             glu_rows=self.glu_rows,

@@ -1,20 +1,24 @@
 """Laying out a Hugging Face folder, or an adapter's."""
 
 import copy
+from dataclasses import replace
+from functools import partial
 
 from ckptjobs.core.errors import Difference, log, natural
-from ckptjobs.engine.plan import File, Plan, alone, json_file
+from ckptjobs.engine.plan import File, Measurement, Plan, alone, json_file
 from ckptjobs.formats import safetensors_file
 from ckptjobs.hf import file_names, folder, tokenizer, version_4_keys
 from ckptjobs.hf.config import set_token_ids, text_section
+from ckptjobs.hf.quantization import comparing
+from ckptjobs.hf.quantization.quantizing import Quantization
 from ckptjobs.hf.run_files import Content, SideFiles
 from ckptjobs.hf.weights import loading
-from ckptjobs.models.quantization import fp8
+from ckptjobs.models.quantization import error_report
+from ckptjobs.models.training.state import Tensors
 from ckptjobs.pipeline.model import TrainedModel
 from ckptjobs.pipeline.options import Conversion
 from ckptjobs.pipeline.target import Target
 from ckptjobs.storage.location import absolute
-from ckptjobs.tensors.dtypes import FLOAT32
 from ckptjobs.tensors.reader import Reader
 from ckptjobs.tensors.stored import whole_file
 from ckptjobs.tensors.values import gap
@@ -49,10 +53,11 @@ def _plan(model: TrainedModel, max_shard_size: int, allow_missing_weights: bool)
             json_file(file_names.ADAPTER_CONFIG, model.config),
         ]
         return _with_side_files(model, files, dict(model.run.files), details)
+    plain = model.quantization.before if model.quantization else weights
     if not allow_missing_weights:
-        loading.require_whole(weights, origin, model.dropped, model.source.path)
+        loading.require_whole(plain, origin, model.dropped, model.source.path)
     if str(absolute(origin.folder)) == model.source.path:
-        loading.require_own_config(weights, origin, model.dropped)
+        loading.require_own_config(plain, origin, model.dropped)
     elif not origin.model.is_saved_by_trainer:
         details = {"origin": origin.model.address} | details
 
@@ -63,7 +68,7 @@ def _plan(model: TrainedModel, max_shard_size: int, allow_missing_weights: bool)
         details["taken_from_run"] = side.from_run
     if not tokenizer.is_among(list(side.files)) and "vocab_size" in text_section(model.config):
         log.info("the output has no tokenizer, as neither the run nor the origin has one. --tokenizer would add one")
-    if origin.model.quantized and origin.packed.isdisjoint(weights) and not fp8.settings_of(model.config):
+    if origin.model.quantized and (not model.is_quantized or (model.quantization and model.quantization.settings)):
         side.files = {name: content for name, content in side.files.items() if name not in file_names.QUANTIZER_FILES}
     config = copy.deepcopy(model.config)
     set_token_ids(config, side.token_ids)
@@ -75,9 +80,11 @@ def _plan(model: TrainedModel, max_shard_size: int, allow_missing_weights: bool)
 def _require_same(model: TrainedModel) -> None:
     """Raise `Difference` unless each tensor has the values of the origin's."""
     origin, weights = model.origin, model.state.weights
-    stored = origin.model.require_tensors("--check-same needs them")
-    if not fp8.settings_of(model.config):
-        stored = fp8.dequantized(stored, origin.config, origin.name, FLOAT32, like=weights)
+    stored: Tensors = origin.model.require_tensors("--check-same needs them")
+    if model.quantization and model.quantization.settings:
+        weights = model.quantization.before
+    if origin.packed.isdisjoint(weights):
+        stored = comparing.dequantized_like(weights, origin)
     lines = []
     with Reader() as reader:
         for name in sorted(weights, key=natural):
@@ -92,16 +99,29 @@ def _require_same(model: TrainedModel) -> None:
     log.info("all %d tensors equal those of %s", len(weights), origin.name)
 
 
+def _errors(quantization: Quantization) -> Measurement | None:
+    squares = {name: sums for name, encoder in quantization.encoders.items() if (sums := encoder.squares())}
+    if not squares or len(squares) < len(quantization.encoders):
+        return None
+    figures = error_report.summary(squares)
+    return Measurement({"quantization": figures}, error_report.text(figures))
+
+
 class HuggingFaceFolder(Target):
     name = "hf"
     description = "a Hugging Face folder"
-    options = frozenset({"max_shard_size", "quantize_like_origin", "carry", "allow_missing_weights"})
+    options = frozenset(
+        {"max_shard_size", "quantize", "quantize_like_origin", "keep_precision", "carry", "allow_missing_weights"}
+    )
     is_served = True
 
     def plan(self, model: TrainedModel, conversion: Conversion) -> Plan:
         if conversion.check_same:
             _require_same(model)
-        return _plan(model, conversion.max_shard_size, conversion.allow_missing_weights)
+        plan = _plan(model, conversion.max_shard_size, conversion.allow_missing_weights)
+        if model.quantization is None:
+            return plan
+        return replace(plan, overview=model.quantization.overview, measure=partial(_errors, model.quantization))
 
 
 HUGGING_FACE_FOLDER = HuggingFaceFolder()

@@ -30,6 +30,6 @@ def require_suitable(options: JobOptions, target: Target) -> None:
     """Refuse another target's options. Those that a source may need too are checked once it is known."""
     allowed = target.options.union(*(trainer.options for trainer in TRAINERS))
     for other in TARGETS.values():
-        for name in options.given(sorted(other.options - allowed)):
+        for name in options.given(sorted(other.options - allowed, reverse=True)):
             cause = f"this option is for --to {other.name}, and the output is {target.description}"
             raise Refusal(flag(name), cause, f"Leave it out, or pass --to {other.name}.")

@@ -1,4 +1,5 @@
-/* Arithmetic of several steps in one pass over memory, without the GIL. `fused.py` says what each loop computes.
+/* Arithmetic of several steps in one pass over memory, without the GIL.
+ * `fused.py` and `groups.py` say what each loop computes.
  *
  * This is plain C that the compiler vectorises, for x86-64 with AVX2 or AVX-512. A row goes through a few hundred
  * floats that stay in the first cache: `load` widens them, a loop changes them, and `store` rounds them. */
@@ -13,7 +14,8 @@
 
 enum { RUN = 256 };
 enum Kind { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 };
-enum Loop { SCALE, ADD_PRODUCT, STEPS, TRANSPOSE, LACKS };
+enum Code { E4M3, INT8, INT4, E2M1, E2M1_TIES_AWAY };
+enum Loop { PEAKS, ENCODE, DECODE, ADD_PRODUCT, STEPS, TRANSPOSE, LACKS };
 
 /* A tensor may begin at any byte of a file's block. */
 typedef uint16_t __attribute__((aligned(1), may_alias)) u16;
@@ -27,9 +29,10 @@ typedef struct {
 typedef struct {
     enum Loop loop;
     enum Kind from, to;
-    Matrix source, out, factors, left, right;
-    Py_ssize_t first, height;
-    double *panels;
+    enum Code code;
+    Matrix source, out, factors, multipliers, left, right;
+    Py_ssize_t height, width, top, lead; /* a group's size, and how far into its group the first element lies */
+    double *panels, *sums;
     uint32_t mask, bits;
 } Job;
 
@@ -81,7 +84,7 @@ INLINE int load(enum Kind kind, const void *source, float *restrict values, Py_s
     return odd_half < 0x8000 && odd_byte < 0x80;
 }
 
-/* Gives 0 if a value is not finite, or too large for float16. float8 takes its largest value instead. */
+/* Gives 0 if a value is not finite, or too large for float16. */
 INLINE int store(enum Kind kind, const float *restrict values, void *out, Py_ssize_t count) {
     uint32_t peak = 0;
     EACH(i, count) peak = most(peak, bits_of(values[i]) & 0x7FFFFFFF);
@@ -91,23 +94,135 @@ INLINE int store(enum Kind kind, const float *restrict values, void *out, Py_ssi
         ((u16 *)out)[i] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
     }
     if (kind == FLOAT16) EACH(i, count) ((u16 *)out)[i] = narrow(values[i], 16, 10, 15, 65504);
-    if (kind == FLOAT8) EACH(i, count) ((uint8_t *)out)[i] = narrow(values[i], 8, 3, 7, 448);
     return peak <= bits_of(kind == FLOAT16 ? 65504.0f : FLT_MAX);
 }
 
-/* Loops */
+/* Groups of values that share a scale */
 
-INLINE int scale(const Job *job) {
-    float values[RUN] __attribute__((aligned(64)));
+/* The short loops are kept rolled, so that each becomes one vector's reduction. */
+#define GROUP_PEAKS(name, Element, Value, without_sign) \
+    INLINE Value name##_of(const Element *values, Py_ssize_t count, Value peak) { \
+        _Pragma("GCC unroll 1") EACH(i, count) { \
+            Value magnitude = values[i] & without_sign; \
+            peak = magnitude > peak ? magnitude : peak; \
+        } \
+        return peak; \
+    } \
+    INLINE int name(const Job *job) { \
+        Py_ssize_t width = job->width, whole = job->source.columns / width, rest = job->source.columns % width; \
+        EACH(row, job->source.rows) { \
+            const Element *values = at(&job->source, row, 0); \
+            Element *out = at(&job->out, row / job->height, 0); \
+            if (width == 16) EACH(group, whole) out[group] = name##_of(values + 16 * group, 16, out[group]); \
+            else if (width == 32) EACH(group, whole) out[group] = name##_of(values + 32 * group, 32, out[group]); \
+            else EACH(group, whole) out[group] = name##_of(values + width * group, width, out[group]); \
+            if (rest) out[whole] = name##_of(values + width * whole, rest, out[whole]); \
+        } \
+        return 1; \
+    }
+GROUP_PEAKS(peaks_2, u16, uint16_t, 0x7FFF)
+GROUP_PEAKS(peaks_4, u32, uint32_t, 0x7FFFFFFF)
+
+/* For each element of a run, its group's number. `out` has room for 15 more. */
+INLINE void spread(const Job *job, const Matrix *of_groups, Py_ssize_t row, Py_ssize_t column, Py_ssize_t count,
+                   float *restrict out) {
+    Py_ssize_t width = job->width, first = job->lead + column;
+    const float *next = at(of_groups, (job->top + row) / job->height, first / width);
+    for (Py_ssize_t done = 0, stop = width - first % width; done < count; done = stop, stop += width) {
+        float number = *next++;
+        for (Py_ssize_t end = Py_MIN(stop, count); done < end; done += 16) {
+            _Pragma("GCC unroll 1") EACH(i, 16) out[done + i] = number;
+        }
+    }
+}
+
+INLINE int is_nibble(enum Code code) { return code >= INT4; }
+
+INLINE void round_to(enum Kind kind, float *values, Py_ssize_t count) {
+    if (kind == BFLOAT16) EACH(i, count) {
+        uint32_t bits = bits_of(values[i]);
+        values[i] = float_of((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+    }
+    if (kind == FLOAT16) EACH(i, count) values[i] = widen(narrow(values[i], 16, 10, 15, 65504), 16, 10, 15);
+}
+
+/* The nearest of the integers from -half to half - 1, plus half. */
+INLINE uint32_t biased_integer(float value, int32_t half) {
+    uint32_t bits = bits_of(value);
+    float bounded = float_of(least(bits & 0x7FFFFFFF, bits_of(half)) | (bits & 0x80000000));
+    return least(bits_of(bounded + 0x1.8p23f) - bits_of(0x1.8p23f) + half, 2 * half - 1);
+}
+
+INLINE void to_codes(enum Code code, const float *restrict values, uint32_t *restrict codes, Py_ssize_t count) {
+    if (code == E4M3) EACH(i, count) codes[i] = narrow(values[i], 8, 3, 7, 448);
+    if (code == INT8) EACH(i, count) codes[i] = biased_integer(values[i], 128);
+    if (code == INT4) EACH(i, count) codes[i] = biased_integer(values[i], 8);
+    if (code == E2M1) EACH(i, count) codes[i] = narrow(values[i] + 0.0f, 4, 1, 1, 6); /* the sum is never -0 */
+    if (code == E2M1_TIES_AWAY) EACH(i, count) codes[i] = narrow(float_of(bits_of(values[i]) | 1), 4, 1, 1, 6);
+}
+
+INLINE void from_codes(enum Code code, const uint32_t *restrict codes, float *restrict values, Py_ssize_t count) {
+    if (code == E4M3) EACH(i, count) values[i] = widen(codes[i], 8, 3, 7);
+    if (code == INT8) EACH(i, count) values[i] = (int32_t)codes[i] - 128;
+    if (code == INT4) EACH(i, count) values[i] = (int32_t)codes[i] - 8;
+    if (code >= E2M1) EACH(i, count) values[i] = widen(codes[i], 4, 1, 1);
+}
+
+/* `to` is what the quotients are rounded to. */
+INLINE int encode(const Job *job) {
+    float values[RUN] __attribute__((aligned(64))), scaled[RUN + 16] __attribute__((aligned(64)));
+    float scales[RUN + 16] __attribute__((aligned(64)));
+    uint32_t codes[RUN] __attribute__((aligned(64)));
+    double errors[RUN] __attribute__((aligned(64))) = {0}, squares[RUN] __attribute__((aligned(64))) = {0};
+    int in_pairs = is_nibble(job->code);
+    EACH(row, job->source.rows) for (Py_ssize_t column = 0; column < job->source.columns; column += RUN) {
+        Py_ssize_t count = Py_MIN(RUN, job->source.columns - column);
+        uint8_t *restrict out = at(&job->out, row, column >> in_pairs);
+        if (!load(job->from, at(&job->source, row, column), values, count)) return 0;
+        spread(job, &job->factors, row, column, count, scales);
+        if (job->multipliers.data) {
+            spread(job, &job->multipliers, row, column, count, scaled);
+            EACH(i, count) scaled[i] *= values[i];
+        } else {
+            EACH(i, count) scaled[i] = values[i] / scales[i];
+        }
+        round_to(job->to, scaled, count);
+        to_codes(job->code, scaled, codes, count);
+        if (in_pairs) EACH(i, count / 2) out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+        else EACH(i, count) out[i] = codes[i];
+        from_codes(job->code, codes, scaled, count);
+        EACH(i, count) {
+            double value = values[i], error = value - (double)scaled[i] * scales[i];
+            errors[i] += error * error;
+            squares[i] += value * value;
+        }
+    }
+    EACH(i, RUN) job->sums[0] += errors[i], job->sums[1] += squares[i];
+    return 1;
+}
+
+INLINE int decode(const Job *job) {
+    float values[RUN] __attribute__((aligned(64))), scales[RUN + 16] __attribute__((aligned(64)));
+    uint32_t codes[RUN] __attribute__((aligned(64)));
+    int in_pairs = is_nibble(job->code);
     EACH(row, job->out.rows) for (Py_ssize_t column = 0; column < job->out.columns; column += RUN) {
         Py_ssize_t count = Py_MIN(RUN, job->out.columns - column);
-        const float *factors = at(&job->factors, (job->first + row) / job->height, column);
-        if (!load(job->from, at(&job->source, row, column), values, count)) return 0;
-        EACH(i, count) values[i] *= factors[i];
+        const uint8_t *bytes = at(&job->source, row, column >> in_pairs);
+        if (job->code == E4M3) {
+            if (!load(FLOAT8, bytes, values, count)) return 0;
+        } else {
+            if (in_pairs) EACH(i, count / 2) codes[2 * i] = bytes[i] & 15, codes[2 * i + 1] = bytes[i] >> 4;
+            else EACH(i, count) codes[i] = bytes[i];
+            from_codes(job->code, codes, values, count);
+        }
+        spread(job, &job->factors, row, column, count, scales);
+        EACH(i, count) values[i] *= scales[i];
         if (!store(job->to, values, at(&job->out, row, column), count)) return 0;
     }
     return 1;
 }
+
+/* Other loops */
 
 enum { ROWS = 4, WIDE = 32, NARROW = 8 };
 
@@ -232,7 +347,9 @@ LACKS(lacks_4, u32, uint32_t)
 /* One copy of the loops for each width of vector */
 
 INLINE int run(const Job *job, int width) {
-    if (job->loop == SCALE) return scale(job);
+    if (job->loop == PEAKS) return job->source.size == 2 ? peaks_2(job) : peaks_4(job);
+    if (job->loop == ENCODE) return encode(job);
+    if (job->loop == DECODE) return decode(job);
     if (job->loop == ADD_PRODUCT) return add_product(job, width);
     if (job->loop == LACKS && job->source.size == 1) return lacks_1(job);
     if (job->loop == LACKS) return job->source.size == 2 ? lacks_2(job) : lacks_4(job);
@@ -263,10 +380,23 @@ static int is(const Matrix *matrix, Py_ssize_t rows, Py_ssize_t columns, Py_ssiz
     return matrix->rows == rows && matrix->columns == columns && matrix->size == size;
 }
 
+static const int sizes[] = {[FLOAT32] = 4, [BFLOAT16] = 2, [FLOAT16] = 2, [FLOAT8] = 1};
+
 static int keeps_shape(const Job *job) {
-    static const int sizes[] = {[FLOAT32] = 4, [BFLOAT16] = 2, [FLOAT16] = 2, [FLOAT8] = 1};
-    return job->from <= FLOAT8 && job->to <= FLOAT8 && job->source.size == sizes[job->from] &&
+    return job->from <= FLOAT8 && job->to < FLOAT8 && job->source.size == sizes[job->from] &&
            is(&job->out, job->source.rows, job->source.columns, sizes[job->to]);
+}
+
+static int has_one_for_each_group(const Job *job, const Matrix *of_groups, const Matrix *values, Py_ssize_t size) {
+    if (job->height < 1 || job->width < 1 || job->top < 0 || job->lead < 0) return 0;
+    Py_ssize_t rows = (job->top + values->rows + job->height - 1) / job->height;
+    return is(of_groups, rows, (job->lead + values->columns + job->width - 1) / job->width, size);
+}
+
+static int codes_fit(const Job *job, const Matrix *codes, const Matrix *values, enum Kind kind) {
+    return job->code <= E2M1_TIES_AWAY && kind < FLOAT8 && codes->size == 1 &&
+           is(values, codes->rows, codes->columns << is_nibble(job->code), sizes[kind]) &&
+           has_one_for_each_group(job, &job->factors, values, 4);
 }
 
 static PyObject *finish(const Job *job, int arrays_fit) {
@@ -277,13 +407,34 @@ static PyObject *finish(const Job *job, int arrays_fit) {
     return PyBool_FromLong(made);
 }
 
-static PyObject *call_scale(PyObject *module, PyObject *args) {
-    Job job = {SCALE};
-    if (!PyArg_ParseTuple(args, "O&IO&IO&nn", as_matrix, &job.source, &job.from, as_matrix, &job.out, &job.to,
-                          as_matrix, &job.factors, &job.first, &job.height)) return NULL;
-    if (job.first < 0 || job.height < 1) return finish(&job, 0);
-    Py_ssize_t strips = (job.first + job.out.rows - 1) / job.height + 1;
-    return finish(&job, keeps_shape(&job) && is(&job.factors, strips, job.out.columns, 4));
+static PyObject *call_peaks(PyObject *module, PyObject *args) {
+    Job job = {PEAKS};
+    if (!PyArg_ParseTuple(args, "O&O&(nn)", as_matrix, &job.source, as_matrix, &job.out, &job.height, &job.width)) {
+        return NULL;
+    }
+    Py_ssize_t size = job.source.size;
+    return finish(&job, (size == 2 || size == 4) && has_one_for_each_group(&job, &job.out, &job.source, size));
+}
+
+static PyObject *call_encode(PyObject *module, PyObject *args) {
+    Job job = {ENCODE};
+    Matrix sums;
+    PyObject *multipliers;
+    if (!PyArg_ParseTuple(args, "O&IO&IO&O(nn)IO&", as_matrix, &job.source, &job.from, as_matrix, &job.out, &job.code,
+                          as_matrix, &job.factors, &multipliers, &job.height, &job.width, &job.to, as_matrix, &sums)) {
+        return NULL;
+    }
+    if (multipliers != Py_None && !as_matrix(multipliers, &job.multipliers)) return NULL;
+    job.sums = (double *)sums.data;
+    int fit = codes_fit(&job, &job.out, &job.source, job.from) && is(&sums, 1, 2, 8);
+    return finish(&job, fit && (!job.multipliers.data || is(&job.multipliers, job.factors.rows, job.factors.columns, 4)));
+}
+
+static PyObject *call_decode(PyObject *module, PyObject *args) {
+    Job job = {DECODE};
+    if (!PyArg_ParseTuple(args, "O&IO&IO&(nn)(nn)", as_matrix, &job.source, &job.code, as_matrix, &job.out, &job.to,
+                          as_matrix, &job.factors, &job.height, &job.width, &job.top, &job.lead)) return NULL;
+    return finish(&job, codes_fit(&job, &job.source, &job.out, job.to));
 }
 
 static PyObject *call_add_product(PyObject *module, PyObject *args) {
@@ -336,7 +487,9 @@ static PyObject *allow_avx512(PyObject *module, PyObject *allowed) {
 }
 
 static PyMethodDef functions[] = {
-    {"scale", call_scale, METH_VARARGS},
+    {"peaks", call_peaks, METH_VARARGS},
+    {"encode", call_encode, METH_VARARGS},
+    {"decode", call_decode, METH_VARARGS},
     {"add_product", call_add_product, METH_VARARGS},
     {"steps", call_steps, METH_VARARGS},
     {"transpose", call_transpose, METH_VARARGS},

@@ -53,6 +53,12 @@ def regions(shape: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
             yield (*outer, first, *[0] * len(inner)), (*[1] * axis, min(step, shape[axis] - first), *inner)
 
 
+def matrices(start: Shape, shape: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """Each matrix of a region: its index in the tensor, and in the region."""
+    for index in product(*map(range, shape[:-2])):
+        yield tuple(map(int.__add__, start, index)), index
+
+
 def boxes_of_run(shape: Shape, first: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
     """(start, shape) of the few boxes that, laid end to end, are the elements from `first` to `stop` in row order."""
     if not shape:

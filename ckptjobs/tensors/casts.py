@@ -62,6 +62,18 @@ def widened(bits: Array, dtype: DType) -> Array:
     return out
 
 
+def narrowed(values: Array, dtype: DType) -> Array:
+    """The bits of float32 values in this dtype."""
+    out = np.empty(values.shape, dtype.raw)
+    convert(values, FLOAT32, dtype, out)
+    return out
+
+
+def rounded(values: Array, dtype: DType) -> Array:
+    """float32 values, as torch's arithmetic in this dtype leaves them."""
+    return values if dtype is FLOAT32 else widened(narrowed(values, dtype), dtype)
+
+
 def peaks(bits: Array, dtype: DType, axis: int) -> Array:
     """The bits of the largest magnitudes along an axis. Those of a NaN are larger than any number's.
 

@@ -77,7 +77,7 @@ BY_NAME = {dtype.name: dtype for dtype in _ALL}
 BY_CODE = {dtype.code: dtype for dtype in _ALL if dtype.code}
 BY_STORAGE = {dtype.storage: dtype for dtype in _ALL if dtype.storage}
 
-UINT8, INT8 = BY_NAME["uint8"], BY_NAME["int8"]
+UINT8, INT8, INT32, INT64 = BY_NAME["uint8"], BY_NAME["int8"], BY_NAME["int32"], BY_NAME["int64"]
 FLOAT16, BFLOAT16, FLOAT32 = BY_NAME["float16"], BY_NAME["bfloat16"], BY_NAME["float32"]
 FLOAT8 = BY_NAME["float8_e4m3fn"]
 FLOAT64 = BY_NAME["float64"]

@@ -18,42 +18,25 @@ try:
 except ImportError:
     compiled = False
 
-_KINDS = {FLOAT32: 0, BFLOAT16: 1, FLOAT16: 2, FLOAT8: 3}
+KINDS = {FLOAT32: 0, BFLOAT16: 1, FLOAT16: 2, FLOAT8: 3}
 _WIDENED_AT_ONCE = 1 << 19  # elements. With fewer, threads would spend their time passing the GIL.
 _SUMMED_AT_ONCE = 1 << 17  # elements, whose float64 sums stay in the processor's cache
 _STRIP = 256, 1024
 _LINE = 64  # bytes, of the processor's cache
 
 
-def _has_loop(out: Array, *dtypes: DType) -> bool:
-    return compiled and out.strides[1] == out.itemsize and all(dtype in _KINDS for dtype in dtypes)
+def has_loop_for(out: Array, *dtypes: DType) -> bool:
+    return compiled and out.strides[1] == out.itemsize and all(dtype in KINDS for dtype in dtypes)
 
 
 def _tiles(first: int, stop: int, columns: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise([*range(first, stop, max(1, _WIDENED_AT_ONCE // columns)), stop])]
 
 
-def scale(bits: Array, source: DType, out: Array, target: DType, factors: Array, first: int, height: int) -> None:
-    """Row `i` times row `(first + i) // height` of the factors, in float32. To float8, products must be finite."""
-    factors, height = np.ascontiguousarray(factors), min(height, first + len(out))
-    has_loop = _has_loop(out, source, target)
-    if has_loop and _loops.scale(bits, _KINDS[source], out, _KINDS[target], factors, first, height):
-        return
-    edges = [0, *range(height - first, len(out), height), len(out)]
-    for (low, high), own in zip(pairwise(edges), factors, strict=True):
-        for rows in _tiles(low, high, out.shape[1]):
-            values = casts.widened(bits[rows], source)
-            values *= own
-            if target is FLOAT8:
-                casts.convert_in_range(values, target, out[rows])
-            else:
-                casts.convert(values, FLOAT32, target, out[rows])
-
-
 def add_product(bits: Array, source: DType, out: Array, target: DType, left: Array, right: Array) -> None:
     """The values plus `left @ right`, summed in float64. Between narrower dtypes it is rounded to float32 first."""
-    has_loop = _has_loop(out, source, target) and target is not FLOAT8
-    if has_loop and _loops.add_product(bits, _KINDS[source], out, _KINDS[target], left, right):
+    has_loop = has_loop_for(out, source, target) and target is not FLOAT8
+    if has_loop and _loops.add_product(bits, KINDS[source], out, KINDS[target], left, right):
         return
     for rows in _tiles(0, len(out), out.shape[1]):
         base = casts.widened(bits[rows], source) if source is FLOAT16 else bits[rows].view(source.numeric)
@@ -70,7 +53,7 @@ def steps(bits: Array, divisors: Array, width: int) -> Array:
     No quotient may pass a million. Two of 4 bits share a byte, with the even column in the high half.
     """
     out = np.empty((len(bits), bits.shape[1] * width // 8), np.uint8)
-    if _has_loop(out) and _loops.steps(bits, out, divisors[:, None]):
+    if has_loop_for(out) and _loops.steps(bits, out, divisors[:, None]):
         return out
     for rows in _tiles(0, len(out), bits.shape[1]):
         quotients = casts.convert_in_range(bits[rows].view(np.float16), FLOAT32)
@@ -106,7 +89,7 @@ def count_non_finite(data: memoryview, dtype: DType) -> int:
 
 def transpose(source: Array, out: Array) -> None:
     """`out[...] = source.T`, where numpy alone would miss the cache at every element."""
-    if _has_loop(out) and _has_loop(source) and _loops.transpose(source, out):
+    if has_loop_for(out) and has_loop_for(source) and _loops.transpose(source, out):
         return
     width = min(source.shape[1], _STRIP[1])
     lines = -(-width * out.itemsize // _LINE) | 1  # rows that are an odd number of lines apart never evict each other

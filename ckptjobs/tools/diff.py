@@ -19,14 +19,12 @@ from ckptjobs.hf import file_names
 from ckptjobs.hf import folder as hf
 from ckptjobs.hf.origin import Origin, is_derived
 from ckptjobs.hf.weights import prefixes
-from ckptjobs.models.quantization import fp8
 from ckptjobs.models.training.adam import SLOTS, Optimizer
 from ckptjobs.pipeline.sources import as_found, named_origin, open_any
-from ckptjobs.tensors import dtypes
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.reader import Reader
 from ckptjobs.tensors.values import cast, gap
-from ckptjobs.tools import heat_map, summary
+from ckptjobs.tools import diff_quantized, heat_map, summary
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
 from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer
 
@@ -73,18 +71,6 @@ def _own_model(checkpoint: Checkpoint) -> hf.ModelFolder | None:
     return hf.ModelFolder(checkpoint.save.folder) if file_names.CONFIG in checkpoint.save.names else None
 
 
-def _under_origins_names(sides: Sequence[Checkpoint], origin: Origin, prefix: str | None) -> list[dict[str, Lazy]]:
-    """Block FP8 is dequantised if only one side has it."""
-    named = [dict(as_found(side, origin, prefix)) for side in sides]
-    scaled = [bool(fp8.scale_names(tensors)) for tensors in named]
-    for index, model in enumerate(map(_own_model, sides)):
-        if model and scaled[index] and not all(scaled):
-            named[index] = fp8.dequantized(
-                named[index], model.config, model.name, dtypes.FLOAT32, like=named[1 - index]
-            )
-    return named
-
-
 def _even_out(tensors: dict[str, Lazy], uneven: set[str], tied: Mapping[str, str]) -> None:
     """Of the names that one side lacks, supply the tied ones and forget the tables that a model computes."""
     for copy, kept in tied.items():
@@ -114,12 +100,15 @@ def _ties(origin: Origin, uneven: set[str], alike: bool) -> Mapping[str, str]:
     return tied if alike or uneven <= tied.keys() else origin.by_transformers().tied
 
 
-def _weights(
-    sides: Sequence[Checkpoint], origin: Origin | None, prefix: str | None, alike: bool
-) -> list[dict[str, Lazy]]:
+def _weights(sides: Sequence[Checkpoint], origin: Origin | None, chosen: Options, alike: bool) -> list[dict[str, Lazy]]:
     if origin is None:
         return [dict(side.state.weights) for side in sides]
-    named = _under_origins_names(sides, origin, prefix)
+    named = [dict(as_found(side, origin, chosen.prefix)) for side in sides]
+    models = [_own_model(side) for side in sides]
+    if chosen.summary or chosen.plot:
+        named = diff_quantized.by_values(named, models)
+    else:
+        named = diff_quantized.by_bits(named, models, chosen.cast)
     uneven = named[0].keys() ^ named[1].keys()
     tied = _ties(origin, uneven, alike)
     for tensors in named:
@@ -167,7 +156,7 @@ def _under_one_naming(chosen: Options) -> tuple[list[Checkpoint], list[dict[str,
     sides, alike = [one, other], trainer is other_trainer
     origin = _origin(chosen, sides, [trainer, other_trainer])
     if not chosen.optimizer:
-        return sides, _weights(sides, origin, chosen.prefix, alike), []
+        return sides, _weights(sides, origin, chosen, alike), []
     ours, theirs = (_optimizer(side, origin, chosen.prefix) for side in sides)
     copies = _ties(origin, ours.membership.keys() ^ theirs.membership.keys(), alike) if origin else {}
     return sides, [_slots(ours, copies), _slots(theirs, copies)], list(_settings(ours, theirs, copies))

@@ -15,7 +15,9 @@ from safetensors.torch import save_file
 from ckptjobs.engine import copier, output_files
 from ckptjobs.engine.plan import File, alone
 from ckptjobs.formats import dcp, dcp_writer, safetensors_file, torch_file
-from ckptjobs.models.quantization import fp8, glm
+from ckptjobs.models.quantization import glm
+from ckptjobs.models.quantization.encoder import encoders
+from ckptjobs.models.quantization.registry import SCHEMES
 from ckptjobs.storage import streams
 from ckptjobs.storage.sources import SourceFile, watching
 from ckptjobs.tensors import dtypes
@@ -137,15 +139,17 @@ def test_a_transposed_matrix_of_many_blocks_is_read_once(tmp_path, monkeypatch):
     assert reads.passes_over(tmp_path / "in") <= 1
 
 
-def test_weights_are_read_once_for_their_fp8_values_and_scales(tmp_path, monkeypatch):
+@pytest.mark.parametrize("workers", [1, 8])
+@pytest.mark.parametrize(("scheme", "passes"), [("fp8", 1), ("w4a16", 1), ("mxfp4a16", 1), ("nvfp4a16", 2)])
+def test_weights_are_read_once_for_their_codes_and_scales(tmp_path, monkeypatch, scheme, passes, workers):
     (tmp_path / "in").mkdir()
-    save_file({"a": noise(1024, 3000), "b": noise(1000, 3072)}, tmp_path / "in" / "one.safetensors")
+    save_file({"a": noise(4096, 2944), "b": noise(1000, 3072)}, tmp_path / "in" / "one.safetensors")
     tensors = {}
     for name, weight in safetensors_file.read(tmp_path / "in" / "one.safetensors").tensors.items():
-        tensors[name], tensors[name + fp8.SCALE] = fp8.quantized(weight, (128, 128), dtypes.FLOAT32, False)
+        tensors |= encoders({name: weight}, SCHEMES[scheme])[name].tensors
     reads = Requests(monkeypatch, "preadv")
-    assert export(tensors, tmp_path / "out", workers=1).keys() == tensors.keys()
-    assert 0.99 < reads.passes_over(tmp_path / "in") <= 1
+    assert export(tensors, tmp_path / "out", workers).keys() == tensors.keys()
+    assert passes - 0.01 < reads.passes_over(tmp_path / "in") <= passes
 
 
 def test_weights_are_read_once_for_their_int8_steps_and_scales(tmp_path, monkeypatch):

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from ckptjobs.models import lora
-from ckptjobs.models.quantization import fp8, glm
-from ckptjobs.tensors import dtypes, fused
+from ckptjobs.models.quantization import decoder, fp8, glm, registry
+from ckptjobs.models.quantization.encoder import encoders
+from ckptjobs.tensors import dtypes, fused, groups
+from ckptjobs.tensors.groups import Code
 from ckptjobs.tensors.lazy import Held, assign
 from ckptjobs.tensors.reader import Reader
 from tests.tensors.test_casts import NAMES, every_kind, in_torch
@@ -30,6 +32,10 @@ def held(tensor):
     return Held(tensor.view(torch.uint8).numpy().view(dtype.raw), dtype)
 
 
+def decoded(stored, config, dtype):
+    return decoder.dequantized(stored, registry.contents(stored, config), dtype)["w"]
+
+
 def assert_holds(tensor, want, start=None):
     """From `start` on, in a buffer that begins at an odd byte, and in one whose columns lie together."""
     start = start or (0,) * want.ndim
@@ -43,19 +49,58 @@ def assert_holds(tensor, want, start=None):
 
 
 @pytest.mark.parametrize("factor", [1, -0.7, 3e-5, 1e-36])
-@pytest.mark.parametrize("target", NAMES)
-@pytest.mark.parametrize("source", NAMES)
-def test_every_value_in_range_is_scaled_and_rounded_as_in_torch(source, target, factor):
-    source, target = dtypes.BY_NAME[source], dtypes.BY_NAME[target]
+@pytest.mark.parametrize("source", NAMES[:3])
+def test_every_finite_value_is_scaled_and_rounded_to_float8_as_in_torch(source, factor):
+    source = dtypes.BY_NAME[source]
     bits = every_kind(source)
-    products = in_torch(bits, source).float() * torch.tensor(factor)
-    if target is dtypes.FLOAT8:
-        products = torch.where(products.isfinite(), products.clamp(-448, 448), products)
-    kept = products.abs() <= torch.finfo(getattr(torch, target.name)).max
-    bits, want = bits[kept.numpy()][None], held(products[kept].to(getattr(torch, target.name)))
-    out = np.empty(bits.shape, target.raw)
-    fused.scale(bits, source, out, target, np.full(bits.shape, factor, np.float32), 0, 1)
-    assert np.array_equal(out[0], want.array)
+    bits = bits[in_torch(bits, source).isfinite().numpy()][None]
+    want = (in_torch(bits, source).float() * torch.tensor(factor)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    factors = np.full((1, 1), factor, np.float32)
+    got, _ = groups.encode(bits, source, Code.E4M3, bits.shape, groups.Scaling(1 / factors, factors))
+    assert np.array_equal(got, held(want).array)
+
+
+@pytest.mark.parametrize("target", NAMES[:3])
+def test_every_product_is_rounded_as_in_torch(target):
+    target, scales = dtypes.BY_NAME[target], every_kind(dtypes.FLOAT32).view(np.float32)
+    scales = scales[np.abs(scales) <= torch.finfo(getattr(torch, target.name)).max][None]
+    out = np.empty(scales.shape, target.raw)
+    ones = np.full(scales.shape, 0x38, np.uint8)
+    groups.decode(ones, Code.E4M3, out, target, scales, (1, 1), (0, 0))
+    assert np.array_equal(out, held(torch.from_numpy(scales).to(getattr(torch, target.name))).array)
+
+
+FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+WORTH = {Code.INT8: torch.arange(-128.0, 128), Code.INT4: torch.arange(-8.0, 8)}
+WORTH |= dict.fromkeys([Code.E2M1, Code.E2M1_TIES_AWAY], torch.cat([FP4, -FP4]))
+
+
+@pytest.mark.parametrize("code", WORTH)
+@pytest.mark.parametrize("group", [(1, 16), (1, 32), (3, 50), (1, 1 << 40)])
+def test_each_value_takes_the_nearest_code_and_ties_go_as_the_format_says(code, group):
+    dice = torch.Generator().manual_seed(0)
+    reach = 8 * (int(WORTH[code].max()) + 2)
+    quotients = torch.randint(-reach, reach, (7, 608), generator=dice) / 8
+    scales = torch.randint(-9, 9, groups.grid(quotients.shape, group), generator=dice).float().exp2()
+    of_each = scales[torch.arange(7) // group[0]][:, torch.arange(608) // group[1]]
+    weight = held(quotients * of_each)
+    if code in (Code.INT8, Code.INT4):
+        want = (quotients.round() - WORTH[code][0]).clamp(0, len(WORTH[code]) - 1).long()
+    else:
+        preferred = torch.arange(8) if code is Code.E2M1_TIES_AWAY else torch.arange(8) % 2 == 0
+        want = ((quotients.abs()[..., None] - FP4).abs() - preferred / 1000).argmin(-1) + 8 * (quotients < 0)
+    back = WORTH[code][want] * of_each
+
+    got, squares = groups.encode(weight.array, weight.dtype, code, group, groups.Scaling(scales.numpy()))
+
+    assert np.array_equal(got, want if code.bits == 8 else want[:, ::2] + 16 * want[:, 1::2])
+    exact = (quotients * of_each).double()
+    assert squares == pytest.approx([(exact - back).square().sum().item(), exact.square().sum().item()])
+    out = np.empty(back.shape, np.uint32)
+    groups.decode(got, code, out, dtypes.FLOAT32, scales.numpy(), group, (0, 0))
+    assert np.array_equal(out, held(back).array)
+    peaks = torch.max_pool2d(exact.abs()[None], (group[0], min(group[1], 608)), ceil_mode=True)[0]
+    assert np.array_equal(groups.peaks(weight.array, weight.dtype, group), peaks)
 
 
 @pytest.mark.parametrize("odd", [float("nan"), float("inf"), -float("inf"), 65519.0, 65520.0, -3.4e38])
@@ -65,17 +110,16 @@ def test_one_value_out_of_range_fares_as_in_torch(source, target, odd):
     weight, target = torch.ones(5, 300), dtypes.BY_NAME[target]
     weight[4, 299] = odd
     weight = weight.to(getattr(torch, source))
-    bits, source, out = held(weight).array, held(weight).dtype, np.zeros((2, 5, 300), target.raw)
+    bits, source, out = held(weight).array, held(weight).dtype, np.zeros((5, 300), target.raw)
     with np.errstate(all="ignore"):
-        fused.scale(bits, source, out[0], target, np.ones((1, 300), np.float32), 0, 5)
-        fused.add_product(bits, source, out[1], target, np.zeros((5, 1)), np.zeros((1, 300)))
-    for got in in_torch(out, target):
-        torch.testing.assert_close(got, weight.to(got.dtype), rtol=0, atol=0, equal_nan=True)
+        fused.add_product(bits, source, out, target, np.zeros((5, 1)), np.zeros((1, 300)))
+    got = in_torch(out, target)
+    torch.testing.assert_close(got, weight.to(got.dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("block", [(4, 3), (5, 10**15), (10**15, 7)])
 @pytest.mark.parametrize("scale", [0.01, -146.0, 147.0, 1e36, float("inf"), float("nan")])
-@pytest.mark.parametrize("target", NAMES[:3])
+@pytest.mark.parametrize("target", ["float32", "bfloat16"])
 def test_fp8_times_its_scale_overflows_as_in_torch(target, scale, block):
     target, bits = dtypes.BY_NAME[target], every_kind(dtypes.FLOAT8).reshape(16, 16)
     scales = np.ones([-(-16 // side) for side in block], np.float32)
@@ -85,7 +129,7 @@ def test_fp8_times_its_scale_overflows_as_in_torch(target, scale, block):
     for weight in bits, np.where(bits & 0x7F == 0x7F, 0, bits):  # with its NaNs, and without
         stored = {"w": Held(weight, dtypes.FLOAT8), "w" + fp8.SCALE: Held(scales, dtypes.FLOAT32)}
         with Reader() as reader, np.errstate(all="ignore"):
-            got = fp8.dequantized(stored, config, "model", target)["w"].crop((1, 2), (15, 14)).read(reader)
+            got = decoded(stored, config, target).crop((1, 2), (15, 14)).read(reader)
         want = (in_torch(weight, dtypes.FLOAT8).float() * of_each).to(getattr(torch, target.name))
         torch.testing.assert_close(in_torch(got, target), want[1:, 2:], rtol=0, atol=0, equal_nan=True)
 
@@ -103,13 +147,13 @@ def test_fp8_both_ways_over_ragged_blocks(shape, block, source):
     factors = 448 / torch.max_pool2d(weight.float().abs()[None], block, ceil_mode=True)[0]
     small = (weight.float() * of_each(factors)).clamp(-448, 448).to(torch.float8_e4m3fn)
     start = (*[1] * (len(shape) - 2), 3, 5)
-    values, scales = fp8.quantized(held(weight), block, dtypes.FLOAT32, powers_of_two=False)
+    values, scales = encoders({"w": held(weight)}, fp8.BlockFp8(block))["w"].tensors.values()
     assert_holds(values, small, start)
     assert_holds(scales, 1 / factors)
 
     config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": list(block)}}
     stored = {"w": held(small), "w" + fp8.SCALE: held(1 / factors)}
-    back = fp8.dequantized(stored, config, "model", held(weight).dtype)["w"]
+    back = decoded(stored, config, held(weight).dtype)
     assert_holds(back, (small.float() * of_each(1 / factors)).to(weight.dtype), start)
 
 

@@ -24,6 +24,8 @@ from ckptjobs.core.errors import Refusal, some
 from ckptjobs.hf import file_names
 from ckptjobs.hf import folder as hf
 from ckptjobs.hf.local_files import on_disk
+from ckptjobs.hf.modeling.linear_layers import linear_layers
+from ckptjobs.hf.modeling.plain import LinearLayers
 from ckptjobs.storage.sources import read_json
 from ckptjobs.tensors import dtypes, lazy
 from ckptjobs.tensors.boxes import Shape
@@ -128,8 +130,15 @@ def meta_model(origin: hf.ModelFolder, trust_remote_code: bool, vocab_size: int 
 class Architecture:
     """Names on disk are the origin's own where it has weights, and else those that `save_pretrained` writes."""
 
-    def __init__(self, origin: hf.ModelFolder, trust_remote_code: bool, vocab_size: int | None = None) -> None:
-        self._origin = origin
+    def __init__(
+        self,
+        origin: hf.ModelFolder,
+        trust_remote_code: bool,
+        vocab_size: int | None = None,
+        headers: Mapping[str, Lazy] | None = None,
+    ) -> None:
+        """`headers` stand in for those of an origin that is quantised."""
+        self._origin, self._headers = origin, headers or origin.headers
         self._model = meta_model(origin, trust_remote_code, vocab_size)
         self._state = self._model.state_dict()
         unsaved = set(self._model._keys_to_ignore_on_save or ())
@@ -140,7 +149,7 @@ class Architecture:
     @cached_property
     def _origin_names(self) -> dict[str, str]:
         """Name in memory -> the origin's, for tensors that loading only renames. An old origin has old names."""
-        pairs = ((name, *self._rules.loaded_as(name)) for name in self._origin.headers)
+        pairs = ((name, *self._rules.loaded_as(name)) for name in self._headers)
         return {ours: name for name, ours, converter in pairs if converter is None}
 
     def _require_version_5_for_stacks(self, names: Iterable[str]) -> None:
@@ -158,7 +167,7 @@ class Architecture:
         named = self._origin_names
         with refusing(self._origin.name, "transformers cannot lay this model out for saving", "Check the origin."):
             rest = {name: tensor for name, tensor in ours.items() if name not in named}
-            converted = self._rules.saved(rest, self._origin.headers)
+            converted = self._rules.saved(rest, self._headers)
         converted |= {named[name]: tensor for name, tensor in ours.items() if name in named}
         if twice := sorted(converted.keys() & result.keys()):
             cause = f"the checkpoint holds {some(twice)} under both of transformers' names"
@@ -188,13 +197,20 @@ class Architecture:
     def memory_name(self, name: str) -> str:
         return self._rules.loaded_as(name)[0]
 
-    def kept_in_float32(self, dtype: DType) -> set[str]:
-        """On disk: what `from_pretrained` leaves in float32 when it is asked for this dtype."""
+    def _kept_in_float32(self, dtype: DType) -> list[str]:
         modules = list(getattr(self._model, "_keep_in_fp32_modules_strict", None) or ())  # 4.51 has none
         if dtype is dtypes.FLOAT16:
             modules += self._model._keep_in_fp32_modules or ()
         patterns = list(map(self._rules.pattern, modules))
-        kept = [name for name in self.in_memory if any(re.search(pattern, name) for pattern in patterns)]
+        return [name for name in self.in_memory if any(re.search(pattern, name) for pattern in patterns)]
+
+    def linear_layers(self) -> LinearLayers:
+        """Without tied weights, and those that the model does not trust to 16 bits."""
+        return linear_layers(self._model, {*self.tied, *self.tied.values(), *self._kept_in_float32(dtypes.FLOAT16)})
+
+    def kept_in_float32(self, dtype: DType) -> set[str]:
+        """On disk: what `from_pretrained` leaves in float32 when it is asked for this dtype."""
+        kept = self._kept_in_float32(dtype)
         return set(self.to_disk({name: lazy.zeros(dtypes.FLOAT32, self.in_memory[name]) for name in kept}))
 
     @property

@@ -1,6 +1,8 @@
 """The commonest model classes, of which we know all that `Architecture` would take seconds and 350 MiB to find out."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 from ckptjobs.tensors.boxes import Shape
 from ckptjobs.tensors.dtypes import DType
@@ -12,6 +14,26 @@ EMBEDDING = "model.embed_tokens.weight"
 PLAIN_CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 """These have the same names on disk and in memory, save no buffer, keep nothing in float32, and tie nothing unless
 their config says so."""
+
+NAMED_AS_LLAMA = (*PLAIN_CLASSES, "Qwen3MoeForCausalLM", "DeepseekV3ForCausalLM", "Glm4MoeForCausalLM")
+"""These save each expert apart, and each matrix in their layers is a linear layer or the router `mlp.gate`."""
+
+
+class LinearLayers(NamedTuple):
+    """Under their names in memory."""
+
+    weights: Collection[str]
+    """Of the language model's linear layers and experts."""
+    other_modules: Collection[str]
+    """The other modules of those kinds, such as the head."""
+    transposed: Collection[str] = ()
+    """The `weights` that are [in, out], as GPT-2's are."""
+
+
+def linear_layers_by_name(matrices: Iterable[str]) -> LinearLayers:
+    """For a class that is `NAMED_AS_LLAMA`. Experts keep their names on disk."""
+    in_layers = (name for name in matrices if re.match(r"(model\.)?layers\.", name))
+    return LinearLayers({name for name in in_layers if not name.endswith(".mlp.gate.weight")}, ["lm_head"])
 
 
 class PlainArchitecture:
@@ -40,6 +62,9 @@ class PlainArchitecture:
 
     def kept_in_float32(self, dtype: DType) -> set[str]:
         return set()
+
+    def linear_layers(self) -> LinearLayers:
+        return linear_layers_by_name(name for name, shape in self.in_memory.items() if len(shape) > 1)
 
     def may_lack(self, name: str) -> bool:
         return False

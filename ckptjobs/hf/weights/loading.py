@@ -64,7 +64,7 @@ def require_whole(tensors: Tensors, origin: Origin, dropped: Collection[str], wh
         held = {*tensors, *(copy for copy, kept in origin.tied_by_transformers().items() if kept in tensors)}
         lost = [name for name in lost if name in model.on_disk and name not in held and not model.may_lack(name)]
     else:
-        lost = [name for name in lost if name in origin.headers]
+        lost = [name for name in lost if name in origin.headers or name in origin.plain_headers]
     if lost:
         names = sorted(set(lost), key=natural)
         cause = f"--drop leaves out {some(names)}, which the output's {CONFIG} calls for"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ckptjobs.core.errors import Refusal
-from ckptjobs.hf.origin import Origin
+from ckptjobs.hf.origin import Expected, Origin
 from ckptjobs.hf.weights import prefixes
 from ckptjobs.models.training.state import State, Tensors
 from ckptjobs.storage.location import Location
@@ -48,7 +48,8 @@ class Found:
 
 
 def find(state: State, origin: Origin, prefix: str | None, where: Location) -> Found:
-    saved, stored = state.weights, origin.by_headers(with_packed=True)
+    saved = state.weights
+    stored = Expected(origin.by_headers(with_packed=False).shapes | origin.by_headers(with_packed=True).shapes)
     if stored.shapes:
         with suppress(Refusal):  # with transformers' names it may fit, and if not, that refusal is the better informed
             match = prefixes.match(saved, stored.shapes, prefix, where)
@@ -68,7 +69,7 @@ def _text_part(state: State, origin: Origin, text_names: dict[str, str], prefix:
     """`AutoModelForCausalLM` builds `model.layers.0` where the whole model has `model.language_model.layers.0`."""
     model = origin.require_architecture()
     others = {name for name in model.in_memory if TEXT_PART not in name}
-    match = prefixes.match(state.weights, {*text_names, *others, *origin.headers}, prefix, where)
+    match = prefixes.match(state.weights, {*text_names, *others, *origin.headers, *origin.plain_headers}, prefix, where)
     # Whole modules move, such as `model.layers.`, so that an adapter's tensors move with their weights.
     modules = {}
     for name in text_names.values():

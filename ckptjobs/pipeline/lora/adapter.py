@@ -12,6 +12,7 @@ from ckptjobs.hf.weights.matching import Found
 from ckptjobs.models import lora
 from ckptjobs.models.training.state import Tensors
 from ckptjobs.storage.location import Location
+from ckptjobs.tensors.dtypes import FLOAT32
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.reader import Reader
 from ckptjobs.tensors.values import cast, gap
@@ -135,7 +136,8 @@ class Adapter:
         return all(tensor.ndim < 2 for name, tensor in base.items() if name not in tables)
 
     def unlike_the_origin(self, tensors: Tensors) -> list[str]:
-        stored, tied = self.origin.model.tensors, self.origin.tied_by_transformers()
+        stored = self.origin.values(FLOAT32) if self.origin.model.tensors else {}
+        tied = self.origin.tied_by_transformers()
         changed = []
         with Reader() as reader:
             for name, ours in self.model.to_disk(tensors).items():

@@ -9,11 +9,12 @@ from ckptjobs.core.errors import Refusal, log
 from ckptjobs.hf.config import text_section
 from ckptjobs.hf.edited import EditedModel
 from ckptjobs.hf.folder import ModelFolder
-from ckptjobs.hf.origin import Origin, module_of, open_model
+from ckptjobs.hf.origin import Origin, open_model
 from ckptjobs.hf.run_files import RunFiles
 from ckptjobs.hf.weights import adapter_config
 from ckptjobs.hf.weights.adapter_config import LoraChoice
 from ckptjobs.models import lora
+from ckptjobs.models.quantization.names import module_of
 from ckptjobs.models.training.state import Tensors
 from ckptjobs.storage.location import Location
 from ckptjobs.storage.sources import read_json

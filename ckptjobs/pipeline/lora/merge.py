@@ -9,6 +9,7 @@ from ckptjobs.core.patterns import Patterns
 from ckptjobs.hf.config import text_section
 from ckptjobs.hf.edited import EditedModel
 from ckptjobs.hf.origin import Origin
+from ckptjobs.hf.quantization import dequantizing
 from ckptjobs.hf.weights import precision
 from ckptjobs.hf.weights.adapter_config import UNMERGEABLE
 from ckptjobs.models import lora
@@ -125,7 +126,7 @@ def _unmarked_copies(adapter: Adapter, pair: Sequence[str]) -> list[str]:
 
 def _frozen(adapter: Adapter, name: str, tied_to: str | None, fill: Patterns) -> tuple[Lazy, DType, list[str]]:
     """The origin's weight, the dtype that stands for its own, and its names on disk."""
-    if name not in adapter.model.in_memory and name not in adapter.origin.headers:
+    if name not in adapter.model.in_memory and name not in adapter.origin.plain_headers:
         cause = f"{name} is no weight of the origin, so its LoRA factors cannot be merged"
         raise Refusal(adapter.where, cause, "Use --lora adapter.")
     stored = adapter.model.disk_names(name) if name in adapter.model.in_memory else [name]
@@ -133,9 +134,9 @@ def _frozen(adapter: Adapter, name: str, tied_to: str | None, fill: Patterns) ->
         fix = "If it was frozen, add --fill-from-origin '*'"
         raise Refusal(adapter.where, f"it lacks {name}, which LoRA factors are to be merged into", fix)
     available = adapter.origin.model.require_tensors("the adapter was saved without its base")
-    if tied_to and stored[0] not in available:
+    if tied_to and stored[0] not in adapter.origin.values(FLOAT32):
         return _frozen(adapter, tied_to, None, fill)
-    tensors = precision.from_origin(stored, adapter.origin, FLOAT32)
+    tensors = dequantizing.from_origin(stored, adapter.origin, FLOAT32)
     weight = adapter.model.to_memory(tensors)[name] if name in adapter.model.in_memory else tensors[name]
-    is_fp8 = available[stored[0]].dtype.size == 1
-    return weight, precision.plain_dtype(available, None) if is_fp8 else weight.dtype, stored
+    is_quantized = available.get(stored[0]) is not tensors[stored[0]]
+    return weight, precision.plain_dtype(available, None) if is_quantized else weight.dtype, stored

@@ -31,7 +31,9 @@ def combine(models: Sequence[TrainedModel], conversion: Conversion) -> TrainedMo
     inputs = [asdict(model.source) | {"weight": share} for model, share in zip(models, shares, strict=True)]
     filled = [name for model in models for name in model.filled]
     dropped = [name for model in models for name in model.dropped]
-    return replace(last.with_weights(tensors), filled=filled, dropped=dropped).with_details({"inputs": inputs})
+    untouched = [name for name in last.untouched if tensors[name] is last.state.weights[name]]
+    averaged = replace(last.with_weights(tensors), filled=filled, untouched=untouched, dropped=dropped)
+    return averaged.with_details({"inputs": inputs})
 
 
 def _require_same_tensors(model: TrainedModel, last: TrainedModel) -> None:

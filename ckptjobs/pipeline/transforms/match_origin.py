@@ -9,6 +9,7 @@ from ckptjobs.core.patterns import Patterns, as_flags
 from ckptjobs.hf.config import is_mtp
 from ckptjobs.hf.file_names import CONFIG
 from ckptjobs.hf.origin import RIGHT_ORIGIN, Expected, Origin, is_derived
+from ckptjobs.hf.quantization import dequantizing
 from ckptjobs.hf.weights import precision
 from ckptjobs.hf.weights.vocabulary import stated_size
 from ckptjobs.models.training.state import Tensors, without
@@ -105,7 +106,7 @@ def fit(
     tensors: Tensors, origin: Origin, where: Location, *, drop: Patterns, fill: Patterns, unbuilt: Collection[str]
 ) -> Fit:
     """`tensors` have their names on disk. `unbuilt` names pass though neither the origin nor transformers has them."""
-    unchecked = {name for name in unbuilt if name not in origin.headers}
+    unchecked = {name for name in unbuilt if name not in origin.headers and name not in origin.plain_headers}
     derived = {name for name, tensor in tensors.items() if is_derived(name, tensor)} - unchecked
     expected = _expected(without(tensors, unchecked | derived), origin, Patterns(drop + fill))
     present = without(tensors, {name for name in derived if name not in expected.shapes})
@@ -138,13 +139,13 @@ def match_and_fill(model: TrainedModel, conversion: Conversion) -> TrainedModel:
     state = model.state.rearranged(found.apply)
     is_quantized = not origin.packed.isdisjoint(state.weights)
     if not is_quantized:
-        precision.require_scales(state.weights, model.dropped, origin, where)
+        dequantizing.require_scales(state.weights, model.dropped, origin, where)
     if found.to_fill:
-        precision.require_own_scales(found.to_fill, state.weights, origin, where)
-        stays_quantized = is_quantized or conversion.quantize_like_origin
-        dtype = None if stays_quantized else precision.plain_dtype(state.weights, conversion.dtype)
-        filled = precision.from_origin(found.to_fill, origin, dtype)
+        dequantizing.require_own_scales(found.to_fill, state.weights, origin, where)
+        dtype = None if is_quantized else precision.plain_dtype(state.weights, conversion.dtype)
+        filled = dequantizing.from_origin(found.to_fill, origin, dtype)
         require_places({name: filled[name] for name in found.to_fill}, found.to_fill, origin, located(origin.name))
         state = replace(state, weights={**state.weights, **filled})
     dropped, filled_names = [*model.dropped, *found.dropped], [*model.filled, *found.to_fill]
-    return replace(model, state=state, dropped=dropped, filled=filled_names, is_quantized=is_quantized)
+    model = replace(model, state=state, dropped=dropped, filled=filled_names, untouched=found.to_fill.keys())
+    return replace(model, is_quantized=is_quantized)

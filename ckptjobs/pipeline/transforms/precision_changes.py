@@ -3,8 +3,11 @@
 from dataclasses import replace
 
 from ckptjobs.core.errors import log
+from ckptjobs.core.patterns import Patterns
 from ckptjobs.hf.config import held_dtypes
+from ckptjobs.hf.quantization import dequantizing, quantizing
 from ckptjobs.hf.weights import precision
+from ckptjobs.models.quantization.registry import LIKE_ORIGIN
 from ckptjobs.models.training.state import State
 from ckptjobs.pipeline.model import TrainedModel
 from ckptjobs.pipeline.options import Conversion
@@ -16,8 +19,8 @@ def dequantize(model: TrainedModel, conversion: Conversion) -> TrainedModel:
     origin = model.origin
     if model.is_adapter or not model.selection.dequantize or origin.packed.isdisjoint(model.state.weights):
         return model
-    plain = precision.dequantized(model.state.weights, origin.model, conversion.dtype)
-    precision.require_no_leftovers(plain, origin, model.where)
+    plain = dequantizing.dequantized(model.state.weights, origin, conversion.dtype)
+    dequantizing.require_no_leftovers(plain, origin, model.where)
     return replace(model, state=State(plain))
 
 
@@ -31,6 +34,11 @@ def cast(model: TrainedModel, conversion: Conversion) -> TrainedModel:
 
 
 def quantize(model: TrainedModel, conversion: Conversion) -> TrainedModel:
-    if model.is_adapter or not conversion.quantize_like_origin:
+    if model.is_adapter or conversion.scheme is None:
         return model
-    return replace(model.with_weights(precision.quantized_like(model.state.weights, model.origin)), is_quantized=True)
+    weights, keep = model.state.weights, Patterns(conversion.keep_precision)
+    if conversion.scheme == LIKE_ORIGIN:
+        made = quantizing.like_origin(weights, model.origin, keep, model.untouched)
+    else:
+        made = quantizing.in_scheme(weights, model.origin, conversion.scheme, keep, str(model.where))
+    return replace(model.with_weights(made.after), is_quantized=True, quantization=made)

@@ -13,13 +13,16 @@ def correct_config(model: TrainedModel, conversion: Conversion) -> TrainedModel:
         return model
     origin, weights = model.origin, model.state.weights
     settings = copy.deepcopy(origin.config)
-    config.set_dtype(settings, config.held_dtypes(weights))
+    config.set_dtype(settings, config.held_dtypes(model.quantization.before if model.quantization else weights))
     if not origin.headers or any(config.is_mtp(name, settings) for name in model.dropped):
         config.remove_mtp(settings, weights)
     if origin.vocab_size:
         config.set_vocab_size(settings, origin.vocab_size)
-    if not model.is_quantized:
+    quantization = model.quantization and model.quantization.settings
+    if quantization or not model.is_quantized:
         config.remove_quantization(settings)
+    if quantization:
+        settings["quantization_config"] = quantization
     return replace(model, config=settings)
 
 

@@ -5,7 +5,8 @@ import re
 from ckptjobs.formats import dcp_safetensors, safetensors_file, torch_file
 from ckptjobs.hf import compare_configs, file_names, folder
 from ckptjobs.hf.origin import Origin
-from ckptjobs.hf.weights import matching, precision
+from ckptjobs.hf.quantization import dequantizing
+from ckptjobs.hf.weights import matching
 from ckptjobs.hf.weights.matching import Found
 from ckptjobs.models.training.state import State, Tensors
 from ckptjobs.trainers.huggingface import adapter_folder
@@ -27,9 +28,12 @@ class ModelCheckpoint(Checkpoint):
 
     def find_model(self, origin: Origin, selection: Selection) -> Found:
         state = self.selected(selection)
-        if file_names.CONFIG in self.save.names and (selection.dequantize or not origin.model.quantized):
-            state = State(precision.dequantized(state.weights, self._model, selection.dtype))
-        if origin.folder == self.save.folder:
+        is_the_origin = origin.folder == self.save.folder
+        if file_names.CONFIG in self.save.names:
+            own = origin if is_the_origin else Origin(self._model, origin.trust_remote_code)
+            if selection.dequantize or not origin.model.quantized or dequantizing.is_quantized_otherwise(own, origin):
+                state = State(dequantizing.dequantized(state.weights, own, selection.dtype))
+        if is_the_origin:
             return Found(state)
         return matching.find(state, origin, selection.prefix, self.save.folder)
 

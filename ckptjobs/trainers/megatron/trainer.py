@@ -76,7 +76,7 @@ class MegatronCheckpoint(Checkpoint):
             self.files,
             origin.config,
             origin.name,
-            on_disk=origin.headers,
+            on_disk=origin.plain_headers,
             flags=selection.megatron_flags,
             vocab_size=origin.vocab_size,
             skip=skip,

@@ -1,0 +1,1 @@
+"""Quantising a whole Hugging Face model, and undoing that."""
