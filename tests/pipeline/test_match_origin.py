@@ -12,6 +12,7 @@ from ckptjobs.hf.folder import ModelFolder
 from ckptjobs.hf.modeling.architecture import Architecture
 from ckptjobs.hf.modeling.plain import PLAIN_CLASSES, PlainArchitecture
 from ckptjobs.hf.origin import UNTIED_BY_DEFAULT, Origin
+from ckptjobs.hf.weights import expert_stacks
 from ckptjobs.tensors.dtypes import BFLOAT16, FLOAT16
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok, randomized, save_dcp
 from tests.trainers.fsdp.trainers import saved_pair
@@ -330,3 +331,13 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path):
     assert_refused(convert(tmp_path, want), "--trust-remote-code")
     assert not (tmp_path / "ran").exists()
     assert_same_tensors(converted(tmp_path, trust_remote_code=True), want)
+
+
+@pytest.mark.parametrize("width", [12, 14, 24])
+@pytest.mark.parametrize("model_type", expert_stacks.BY_MODEL_TYPE)
+def test_the_common_families_stacked_experts_need_no_transformers(tmp_path, monkeypatch, model_type, width):
+    """At the widths 12 and 24 one of the stacks is square, so its shape cannot show a transpose."""
+    sizes = DEEPSEEK if model_type.startswith(("deepseek", "glm4")) else MOE | {"head_dim": 6}
+    model, want = saved_pair(tmp_path, model_type, **sizes | {"moe_intermediate_size": width})
+    monkeypatch.setattr(Architecture, "__init__", lambda *_: pytest.fail("transformers was asked"))
+    assert_same_tensors(converted(tmp_path, {"model": model.state_dict()}), want)

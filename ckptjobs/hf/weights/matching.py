@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ckptjobs.core.errors import Refusal
 from ckptjobs.hf.origin import Expected, Origin
-from ckptjobs.hf.weights import prefixes
+from ckptjobs.hf.weights import expert_stacks, prefixes
 from ckptjobs.models.training.state import State, Tensors
 from ckptjobs.storage.location import Location
 
@@ -55,6 +55,9 @@ def find(state: State, origin: Origin, prefix: str | None, where: Location) -> F
             match = prefixes.match(saved, stored.shapes, prefix, where)
             if not match.beside and stored.admits({name: saved[key] for name, key in match.names.items()}):
                 return Found.under(match, state, where)
+        with suppress(Refusal):
+            if found := _with_known_stacks(state, origin, stored, prefix, where):
+                return found
     model = origin.architecture
     if model is None:
         return Found.under(prefixes.match(saved, stored.shapes, prefix, where), state, where)
@@ -63,6 +66,18 @@ def find(state: State, origin: Origin, prefix: str | None, where: Location) -> F
         return _text_part(state, origin, text_names, prefix, where)
     match = prefixes.match(saved, {*model.in_memory, *(stored.shapes or model.on_disk)}, prefix, where)
     return replace(Found.under(match, state, where), on_disk=False)
+
+
+def _with_known_stacks(
+    state: State, origin: Origin, stored: Expected, prefix: str | None, where: Location
+) -> Found | None:
+    stacks = expert_stacks.BY_MODEL_TYPE.get(str(origin.config.get("model_type")))
+    if stacks is None or "auto_map" in origin.config:
+        return None
+    match = prefixes.match(state.weights, stacks.names_in_memory(stored.shapes), prefix, where)
+    found = Found.under(match, state, where)
+    on_disk = found.state.rearranged(stacks.to_disk)
+    return replace(found, state=on_disk) if not match.beside and stored.admits(on_disk.weights) else None
 
 
 def _text_part(state: State, origin: Origin, text_names: dict[str, str], prefix: str | None, where: Location) -> Found:
