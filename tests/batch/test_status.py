@@ -76,6 +76,31 @@ def test_an_output_is_not_done_when_its_save_was_written_again_and_then_deleted(
         nightly.ok("run")
 
 
+def test_skipping_a_lost_save_does_not_hide_the_loss_of_the_next_one_with_its_number(nightly):
+    nightly.write()
+    for _ in range(2):
+        nightly.wait(3600)
+        nightly.save(100, 200)
+        nightly.states()
+        shutil.rmtree(nightly.source(100))
+        assert (nightly.states()[100], nightly.is_well()) == ("missed", False)
+        nightly.ok("skip", "dense", 100)
+        assert nightly.is_well()
+
+
+def test_an_output_of_a_save_that_was_replaced_takes_no_place_in_keep(nightly):
+    nightly.write(iterations="latest", keep={"last": 2})
+    for iteration in (100, 200):
+        nightly.save(iteration)
+        nightly.ok("run")
+    nightly.wait(3600)
+    nightly.save(200, 300)
+    nightly.states()
+    shutil.rmtree(nightly.source(200))
+    nightly.ok("run")
+    nightly.assert_converted(100, 300)
+
+
 def test_a_save_that_was_cut_short_fails_status_once_nothing_writes_to_it(nightly):
     nightly.write()
     nightly.save(100, 200, tracker=False)

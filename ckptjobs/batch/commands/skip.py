@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated
 
-from ckptjobs.batch import manifest
+from ckptjobs.batch import clock, manifest
 from ckptjobs.batch.commands.shared import OnRun
 from ckptjobs.batch.ledger import Ledger
 from ckptjobs.batch.status import item_states, survey
@@ -30,7 +30,7 @@ def _skip_item(seen: Survey, run: str, iteration: Iteration) -> None:
         raise Refusal(str(rows[0].item), f"this item is {rows[0].state}", fix)
     for row in bad:
         skipped, like = item_states.acceptance(row.item, row.save)
-        seen.ledger.put(replace(row.record, skipped=skipped, skipped_like=like))
+        seen.ledger.put(replace(row.record, skipped=skipped, skipped_like=like, skipped_at=clock.now()))
         seen.ledger.tell(row.item.key, "skipped", row.verdict.reason)
         print(f"{row.item}: accepted as {row.state}")
 

@@ -103,6 +103,7 @@ class Record:
     failures: int = 0
     skipped: str = ""
     """The basis on which the user accepted the item as it is."""
+    skipped_at: float = 0
     pruned: bool = False
     pruned_source: str = ""
     """The source's fingerprint when the item was pruned. Another save of that iteration is a new model."""

@@ -34,17 +34,15 @@ class ItemFacts:
     """The run's newest finished iteration."""
     superseded: bool
     rollback: Rollback
-    unconverted: SaveRecord | None
-    """Its save, if that was seen finished while it was wanted, and is not known to have been converted."""
+    seen: SaveRecord | None
+    """Its save, if that has ever been seen finished."""
+    was_seen: bool
+    """That was while it was wanted, and it is not known to have been converted."""
     waiting_since: float | None
     """When the oldest of the saves that it stands for was finished."""
     is_chained: bool
     awaits: Key | None
     """The item of another run that is about to write its source."""
-
-    @property
-    def was_seen(self) -> bool:
-        return self.unconverted is not None
 
 
 def rows_of(cases: Sequence[ItemFacts]) -> list[ItemStatus]:
@@ -88,6 +86,8 @@ def _row_of(case: ItemFacts, origin_now: Callable[[Variant], str]) -> ItemStatus
     """None if there is no longer anything to say of the item."""
     item, save, known = case.item, case.save, case.wanted or case.was_seen or case.record is not None
     record = case.record or Record(*item.key)
+    if not save and case.seen and 0 < record.skipped_at < case.seen.seen_at:  # it was an earlier save that was accepted
+        record = replace(record, skipped="", skipped_like="")
     row = ItemStatus(
         item,
         save,
@@ -106,6 +106,7 @@ def _row_of(case: ItemFacts, origin_now: Callable[[Variant], str]) -> ItemStatus
             if not (known or (published and published.own and published.run == item.run.name)):
                 return None
             row = replace(row, published=published, standing=_standing(case, published, record, origin_now))
+            row = replace(row, is_outdated=bool(published and _has_lost_a_later_save(case, published)))
             verdict = _in_progress(row, case.live) if case.live else _judge(row, case)
         if verdict is None:
             return None
@@ -129,7 +130,7 @@ def _standing(
     if published and published.own and not case.wanted:
         # What `latest` has moved on from keeps its options, and only a save that is known to be new replaces it.
         found = replace(found, other_options=False, saved_again=found.saved_again and bool(published.source.contents))
-    if published and found.other_iteration is None and _has_lost_a_later_save(case, published):
+    if published and found.other_iteration is None and case.was_seen and _has_lost_a_later_save(case, published):
         found = replace(found, saved_again=True)
     if not published or record.made_output or record.open:
         return found
@@ -141,7 +142,7 @@ def _standing(
 
 def _has_lost_a_later_save(case: ItemFacts, published: Published) -> bool:
     """The iteration was saved again after its output was made, and that save is gone."""
-    seen = case.unconverted
+    seen = case.seen
     if seen is None or len(seen.samples) < 2 or (case.save and case.save.has_weights):
         return False
     return seen.seen_at > published.made_at and seen.fingerprint != published.source.fingerprint

@@ -57,6 +57,8 @@ class ItemStatus:
     """`keep` has no place for it, or soon will have none."""
     stuck: bool = False
     """It is on its way, but will not arrive: Slurm holds its job, or it is past `max_age`."""
+    is_outdated: bool = False
+    """Its iteration was saved again, and that save was deleted unconverted. So its output displaces no other."""
     superseded: bool = False
     """Its output is a fixed one, which is now another iteration's to fill."""
     wanted: bool = False

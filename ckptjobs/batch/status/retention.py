@@ -21,8 +21,8 @@ def _behind(ranking: Iterable[int], holders: Collection[int], places: int) -> se
 def _without_a_place(keep: Keep, rows: Mapping[int, ItemStatus], holders: Collection[int]) -> set[int]:
     """The iterations that have no place in `keep` if the `holders` have outputs.
 
-    Those that a rollback may have left behind rank below all others. In doubt they also keep the places that their
-    numbers give them, so that the outputs of both possible futures stay.
+    Those that a rollback may have left behind rank below all others. Where that is not sure, an output stays if
+    either this ranking or the one by number has a place for it.
     """
     rollback = next(iter(rows.values())).rollback
     replaced = {at for at in rollback.replaced(holders) if at in rows and not rows[at].has_source}
@@ -43,6 +43,7 @@ def applied(rows: Sequence[ItemStatus], keep: Keep) -> list[ItemStatus]:
     judged = {}
     for by_iteration in series.values():
         done = {at for at, row in by_iteration.items() if row.state == "done" and row.has_own_output}
+        done -= {at for at in done if by_iteration[at].is_outdated}
         coming = {at for at, row in by_iteration.items() if row.state in LIVE or row.due(retry=False) or row.awaits}
         for iteration in _without_a_place(keep, by_iteration, done | coming):
             row = by_iteration[iteration]
