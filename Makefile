@@ -16,7 +16,7 @@ demo: $(VENV)/.product
 test: $(VENV)/.tests
 	pytest -q -n 2 --dist loadfile $(PYTEST_ARGS)
 
-test-all: $(VENV)/.trainers $(VENV)/.bridge
+test-all: $(VENV)/.trainers $(VENV)/.bridge $(VENV)/.minio
 	pytest -q -n 2 --dist loadfile --all $(PYTEST_ARGS)
 
 lint: $(VENV)/.tests
@@ -39,6 +39,12 @@ $(VENV)/.tests: $(VENV)/.product
 $(VENV)/.trainers: $(VENV)/.tests
 	$(PIP) deepspeed einops torchao compressed-tensors
 	$(PIP) --no-deps megatron-core ai2-olmo-core dataclass-extensions torchtune llmcompressor
+	touch $@
+
+# The tests of buckets start a real MinIO on loopback, and the benchmark races s5cmd.
+$(VENV)/.minio: | $(VENV)/.product
+	micromamba create --quiet --yes --prefix $(abspath $(VENV))/minio --channel conda-forge minio-server s5cmd
+	ln -sf ../minio/bin/minio ../minio/bin/s5cmd $(VENV)/bin/
 	touch $@
 
 # Megatron-Bridge judges families in the tests. It needs a newer megatron-core, so it lies apart from the other packages.

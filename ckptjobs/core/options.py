@@ -33,25 +33,38 @@ def flag(name: str) -> str:
 def refuse_url(text: str) -> None:
     """`Path` folds the two slashes of a URL into one."""
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):
-        fix = "Mount the store or copy the files, and name a folder. For a model on the Hub, give its id: org/name."
-        raise Refusal(text, "this is a URL, and only paths in the file system can be read or written", fix)
+        raise Refusal(str(located(text)), "this is a URL, and a path in the file system is needed", "Name a path.")
 
 
-def _folder(value: object) -> object:
-    if not isinstance(value, str | os.PathLike):
+def location(value: object) -> Path | Url:
+    if isinstance(value, Url):
         return value
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a path must be a text")
     text = os.fspath(value)
     if not text or "\0" in text:
         raise ValueError("a path must not be empty or hold a NUL")
-    refuse_url(text)
-    return os.path.expanduser(text)
+    found = located(os.path.expanduser(text))
+    if isinstance(found, Url) and re.search("[:@]", found.host):
+        fix = "Leave them out. Keys and an endpoint come from the environment, or from a profile."
+        raise Refusal(f"{found.scheme}://...", "this URL has a user, a password or a port", fix)
+    if isinstance(found, Path) and re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):
+        raise Refusal(text, "this URL has lost a slash", "Write it with ://, and in Python as a str and not a Path.")
+    return found
 
 
-def _location(value: object) -> Path | Url:
-    text = _folder(value)
-    if not isinstance(text, str):
-        raise ValueError("a path must be a text")
-    return located(text)
+def _local_path(value: object) -> Path:
+    found = location(value)
+    if isinstance(found, Url):
+        raise ValueError("this must be a path in the file system")
+    return found
+
+
+def _model_name(value: object) -> object:
+    if not isinstance(value, str | os.PathLike | Url):
+        return value
+    found = location(value)
+    return str(found) if isinstance(found, Url) or isinstance(value, Url) else os.path.expanduser(value)
 
 
 def _iteration(value: object) -> object:
@@ -92,11 +105,11 @@ def _listed(value: object) -> object:
     return (value,) if isinstance(value, str) else value
 
 
-Folder = Annotated[Path | Url, PlainValidator(_location), PlainSerializer(str, when_used="json")]
+Folder = Annotated[Path | Url, PlainValidator(location), PlainSerializer(str, when_used="json")]
 """In any store."""
-LocalPath = Annotated[Path, BeforeValidator(_folder)]
+LocalPath = Annotated[Path, BeforeValidator(_local_path)]
 """On a file system."""
-ModelName = Annotated[str, BeforeValidator(_folder)]
+ModelName = Annotated[str, BeforeValidator(_model_name)]
 """A folder or a Hub id. It stays text, so that `./org/name` is never taken for an id."""
 BestOrFinal = Literal["best", "final"]
 ItemIteration = Annotated[int | Literal["release"], BeforeValidator(_iteration)]
@@ -204,6 +217,8 @@ class JobOptions(Options):
     system gets more requests at once without it."""
     allow_non_finite: bool = False
     """Write NaN and infinite values as they are. The default refuses them."""
+    public: bool = False
+    """Allow an hf:// output whose repository is public. A repository that ckptjobs creates is always private."""
 
     @classmethod
     def takes_target_tp(cls, given: Mapping[str, object]) -> bool:
@@ -212,7 +227,7 @@ class JobOptions(Options):
 
     def recorded(self) -> dict[str, Any]:
         """The options that decide the output's bytes, as JSON values."""
-        return self.model_dump(mode="json", exclude={"dry_run", "workers", "output_dir", "force"})
+        return self.model_dump(mode="json", exclude={"dry_run", "workers", "public", "output_dir", "force"})
 
     def published(self) -> dict[str, Any]:
         """`recorded`, as the receipt has them. It goes wherever the model goes."""

@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from ckptjobs.engine.fill_threads import FillThreads
 from ckptjobs.engine.non_finite import NonFinite
-from ckptjobs.engine.output_files import PAGE, Block, Output, blocks
+from ckptjobs.engine.output_files import PAGE, Block, Output, Stream, StreamedOutput, blocks
 from ckptjobs.engine.plan import File, Unit
 from ckptjobs.storage.streams import CORES, Streams
 from ckptjobs.tensors.lazy import Lazy
@@ -32,11 +32,12 @@ _PATIENCE, _GLANCE = 1.0, 0.02  # seconds
 _FEW_PIECES = 16  # of tensors in a step
 
 T = TypeVar("T")
-_Filled = tuple[Output, Block, memoryview]
+_AnyOutput = Output | StreamedOutput
+_Filled = tuple[_AnyOutput, Block, memoryview]
 
 
 class Destination(Protocol):
-    def partial(self, file: File) -> Path:
+    def partial(self, file: File) -> Path | Stream:
         """Where to write the file."""
 
     def finish(self, unit: Unit, checksums: Sequence[str]) -> None:
@@ -46,12 +47,12 @@ class Destination(Protocol):
 class _Draft:
     """A unit that is being written."""
 
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, stretch: int) -> None:
         self.unit = unit
-        self.outputs: list[Output] = []
+        self.outputs: list[_AnyOutput] = []
         self.steps_left = 0
         self.has_more = True
-        self._blocks = zip_longest(*(blocks(file, BLOCK // len(unit)) for file in unit))
+        self._blocks = zip_longest(*(blocks(file, BLOCK // len(unit), stretch) for file in unit))
         self._upcoming = next(self._blocks, ())
         self._summed: threading.Event | None = None
 
@@ -76,9 +77,9 @@ class _Step(NamedTuple):
         return sum(isinstance(piece[0], Lazy) for block in self.blocks if block for piece in block.pieces) > _FEW_PIECES
 
 
-def _steps(units: Sequence[Unit], side_by_side: int) -> Iterator[_Step]:
+def _steps(units: Sequence[Unit], side_by_side: int, stretch: int) -> Iterator[_Step]:
     """The units keep the plan's order, in which neighbours in the source follow each other."""
-    waiting = map(_Draft, units)
+    waiting = (_Draft(unit, stretch) for unit in units)
     drafts = deque(islice(waiting, side_by_side))
     while drafts:
         draft = drafts.popleft()
@@ -96,7 +97,7 @@ class _Slot:
         """For each block, the bytes from the start of its first page."""
         needed = PAGE + sum(block.size + 2 * PAGE for block in blocks if block)
         if needed > self._buffer.size:
-            self._buffer = np.empty(needed, np.uint8)
+            self._buffer = np.empty(needed + BLOCK // 16, np.uint8)
         buffer, view, address = self._buffer, self._buffer.data, self._buffer.ctypes.data
         filled, at, reads = [], 0, Reads(reader)
         for block in filter(None, blocks):
@@ -136,8 +137,8 @@ class _Engine:
         self._closers = ThreadPoolExecutor(workers)
         self._room_to_close = threading.Semaphore(workers)
 
-    def run(self, units: Sequence[Unit]) -> None:
-        steps = _steps(units, max(1, self._workers // _WORKERS_A_UNIT))
+    def run(self, units: Sequence[Unit], side_by_side: int, stretch: int) -> None:
+        steps = _steps(units, side_by_side, stretch)
         workers = ThreadPoolExecutor(self._workers)
         try:
             for number in range(self._workers):
@@ -207,7 +208,7 @@ class _Engine:
             self._free.put(slot)
 
     def _fill(self, step: _Step, slot: _Slot) -> list[_Filled]:
-        """Empty if the job has stopped."""
+        """Empty if the job has stopped, or will be refused."""
         draft = step.draft
         if step.turn is None:
             draft.outputs = self._writes.map(self._create, draft.unit)
@@ -218,7 +219,7 @@ class _Engine:
                 self._non_finite.count_in(file, block, pages)
         if step.turn:
             step.turn.wait()
-        if self._stopped.is_set():
+        if self._stopped.is_set() or (self._non_finite and self._non_finite.counts):
             return []
         going_on = [(output, block) for output, block in zip(draft.outputs, step.blocks, strict=True) if block]
         return [(o, block, o.sum(block, pages)) for (o, block), pages in zip(going_on, buffers, strict=True)]
@@ -232,31 +233,36 @@ class _Engine:
             self._room_to_close.acquire()
             self._closers.submit(self._stopping_all, self._close, draft)
 
-    def _create(self, file: File) -> Output:
-        output = Output(file, self._destination.partial(file))
+    def _create(self, file: File) -> _AnyOutput:
+        place = self._destination.partial(file)
+        if not isinstance(place, Path):
+            return StreamedOutput(file, place)
+        output = Output(file, place)
         self._open.add(output)
         return output
 
     def _write(self, draft: _Draft, filled: Sequence[_Filled]) -> None:
         """A direct write always waits, and the kernel splits it into as many requests as the disk wants."""
-        if any(output.is_direct for output, _, _ in filled):
-            for output, block, pages in filled:
+        on_disk = [(output, block, pages) for output, block, pages in filled if isinstance(output, Output)]
+        if any(output.is_direct for output, _, _ in on_disk):
+            for output, block, pages in on_disk:
                 output.write(block.position - block.lead, pages)
         else:
             requests = [
                 (output, block.position - block.lead + at, pages[at : at + REQUEST])
-                for output, block, pages in filled
+                for output, block, pages in on_disk
                 for at in range(0, len(pages), REQUEST)
             ]
             self._writes.map(lambda request: Output.write(*request), requests)
-        for output, block, _ in filled:
+        for output, block, _ in on_disk:
             output.release(block.position + block.size, self._closers)
-            self._advance(block.size)
+        self._advance(sum(block.size for _, block, _ in filled))
         self._count(draft)
 
     def _close(self, draft: _Draft) -> None:
         try:
-            checksums = [] if self._stopped.is_set() else self._writes.map(Output.finish, draft.outputs)
+            outputs = [] if self._stopped.is_set() else draft.outputs
+            checksums = self._writes.map(lambda output: output.finish(), outputs)
         finally:
             self._room_to_close.release()
         self._check_sources()
@@ -290,11 +296,19 @@ def write(
     workers: int,
     advance: Callable[[int], None],
     non_finite: NonFinite | None = None,
+    *,
+    reads_remotely: bool = False,
+    writes_remotely: bool = False,
 ) -> None:
     """Write the units. An error or a signal stops all threads within a block.
 
     Once `non_finite` has counted a value, the rest is only read, so no unit that holds one is ever finished.
     """
+    side_by_side, stretch = max(1, workers // _WORKERS_A_UNIT), 1
+    if reads_remotely:  # a request costs as much as moving a few megabytes
+        stretch = 2 if writes_remotely else 4
+    if writes_remotely:  # each file that is open holds a part in memory
+        side_by_side = 1
     np.empty(2 * BLOCK, np.uint8)  # once it has freed this, glibc reuses the pages of smaller temporaries
     with Reader() as reader, threadpool_limits(1, "blas"):  # the workers use every core already
-        _Engine(destination, workers, advance, reader, non_finite).run(units)
+        _Engine(destination, workers, advance, reader, non_finite).run(units, side_by_side, stretch)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from xxhash import xxh3_64_hexdigest
 
@@ -21,7 +22,7 @@ from ckptjobs.engine.progress import progress
 from ckptjobs.engine.publisher import Check
 from ckptjobs.engine.publishers import publisher_of
 from ckptjobs.engine.receipt import Receipt
-from ckptjobs.storage.location import Location, located
+from ckptjobs.storage.location import Location, Url, located
 from ckptjobs.storage.sources import SourceFile, require_unchanged, watching
 
 
@@ -101,6 +102,7 @@ def _replacement(output: Location, options: JobOptions, plan: Plan) -> replace.R
         names={file.name for file in plan.files},
         patterns=plan.replaces,
         sources=[dict(options)["input_dir"], *plan.other_inputs],
+        public=options.public,
     )
 
 
@@ -137,17 +139,27 @@ def execute(
         return None
 
     key = _resume_key(job, options, plan, inputs)
-    with publisher.staged(key, context.share) as stage, _blaming_changes(inputs):
+    is_checked = context.before_publishing is not None
+    with publisher.staged(key, context.share, checked=is_checked) as stage, _blaming_changes(inputs):
         publisher.require_allowed(replacement)  # a rival may have published while we waited for the claim
         mine = share_of(plan.units, *context.share) if context.share else plan.units
         left = stage.unfinished(mine)
         if len(left) < len(mine):
             log.info("%s: resuming, with %d of %d units finished", output, len(mine) - len(left), len(mine))
-        stage.prepare(left)
+        stage.prepare(left, replacement)
         own_work()
         non_finite = None if options.allow_non_finite else NonFinite()
         with progress(job, sum(map(unit_size, left))) as advance:
-            copier.write(left, stage, options.workers or copier.default_workers(), advance, non_finite)
+            copy = partial(
+                copier.write,
+                destination=stage,
+                workers=options.workers or copier.default_workers(),
+                advance=advance,
+                non_finite=non_finite,
+                reads_remotely=any(file.is_remote for file in inputs),
+                writes_remotely=isinstance(output, Url),
+            )
+            stage.write(left, copy)
         if non_finite:
             non_finite.require_none(plan.source.path)
         require_unchanged(inputs)

@@ -11,7 +11,7 @@ from concurrent.futures import Executor, Future
 from contextlib import contextmanager, suppress
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from xxhash import xxh3_128
 from zlib_ng.zlib_ng import crc32
@@ -19,7 +19,7 @@ from zlib_ng.zlib_ng import crc32
 from ckptjobs import storage
 from ckptjobs.engine.plan import File, Part, Trailer, size_of
 from ckptjobs.tensors.boxes import Shape, regions
-from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.tensors.lazy import Lazy, Moved
 
 PAGE = 4096
 """Writes begin and end at multiples of this, in the file and in memory, as a disk needs that is written directly."""
@@ -41,8 +41,11 @@ class Block(NamedTuple):
         return self.position % PAGE
 
 
-def blocks(file: File, most: int) -> Iterator[Block]:
-    """Cut the file by its tensors' bytes alone, so that sibling ranks are cut at the same rows."""
+def blocks(file: File, most: int, stretch: int = 1) -> Iterator[Block]:
+    """Cut the file by its tensors' bytes alone, so that sibling ranks are cut at the same rows.
+
+    A block takes `stretch` times as much of tensors that are only moved, and so need no memory besides.
+    """
     pieces: list[Piece] = []
     position = size = held = 0
     for part in file.parts:
@@ -53,11 +56,12 @@ def blocks(file: File, most: int) -> Iterator[Block]:
             continue
         for start, shape in regions(part.shape, most // part.dtype.size):
             length = prod(shape) * part.dtype.size
-            if held + length > most:
+            weight = length if isinstance(part, Moved) else length * stretch
+            if held + weight > most * stretch:
                 yield Block(position, size, pieces)
                 pieces, position, size, held = [], position + size, 0, 0
             pieces.append((part, length, start, shape))
-            size, held = size + length, held + length
+            size, held = size + length, held + weight
     yield Block(position, size, pieces)
 
 
@@ -72,6 +76,49 @@ def _is_on_local_disk(descriptor: int) -> bool:
     return storage.exists(Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}"))
 
 
+class _Sums:
+    def __init__(self, file: File) -> None:
+        self._crcs: list[int] | None = [] if any(isinstance(part, Trailer) for part in file.parts) else None
+        self.hash = xxh3_128()
+
+    def add(self, block: Block, pages: memoryview) -> None:
+        """Take the next block, which lies at `block.lead`, and put in the trailers that need the sums before them."""
+        at = block.lead
+        if self._crcs is not None:
+            for part, size, start, _ in block.pieces:
+                if isinstance(part, Lazy):
+                    self._crcs.append(crc32(pages[at : at + size], self._crcs.pop() if any(start) else 0))
+                elif isinstance(part, Trailer):
+                    pages[at : at + size] = part.render(self._crcs)
+                at += size
+        self.hash.update(pages[block.lead :])
+
+
+class Stream(Protocol):
+    """Takes a file's bytes in order."""
+
+    def append(self, data: memoryview) -> None: ...
+
+    def close(self) -> None:
+        """Returns once all is stored."""
+
+
+class StreamedOutput:
+    """Each block is passed on as it is summed, so nothing is left to write."""
+
+    def __init__(self, file: File, stream: Stream) -> None:
+        self._sums, self._stream = _Sums(file), stream
+
+    def sum(self, block: Block, pages: memoryview) -> memoryview:
+        self._sums.add(block, pages)
+        self._stream.append(pages[block.lead :])
+        return pages[:0]
+
+    def finish(self) -> str:
+        self._stream.close()
+        return self._sums.hash.hexdigest()
+
+
 class Output:
     """A local disk takes the bytes straight from our buffer: copying them to the page cache would take a core.
 
@@ -81,8 +128,7 @@ class Output:
     def __init__(self, file: File, path: Path) -> None:
         self._path = path
         self._file: io.FileIO = open(path, "wb", buffering=0)  # noqa: SIM115
-        self._crcs: list[int] | None = [] if any(isinstance(part, Trailer) for part in file.parts) else None
-        self._hash = xxh3_128()
+        self._sums = _Sums(file)
         self._released, self._blocks_read = 0, _blocks_read()
         self._releasing: Future[None] | None = None
         self._lock = threading.Lock()
@@ -106,19 +152,8 @@ class Output:
             raise
 
     def sum(self, block: Block, pages: memoryview) -> memoryview:
-        """Take the next block, which lies at `block.lead`, into the checksums, and put in the trailers that need them.
-
-        Gives the whole pages, to be written. The rest is kept, and goes before the next block.
-        """
-        at = block.lead
-        if self._crcs is not None:
-            for part, size, start, _ in block.pieces:
-                if isinstance(part, Lazy):
-                    self._crcs.append(crc32(pages[at : at + size], self._crcs.pop() if any(start) else 0))
-                elif isinstance(part, Trailer):
-                    pages[at : at + size] = part.render(self._crcs)
-                at += size
-        self._hash.update(pages[block.lead :])
+        """Sum the next block, and give its whole pages to be written. The rest goes before the next block."""
+        self._sums.add(block, pages)
         pages[: block.lead] = self._tail
         whole = len(pages) - len(pages) % PAGE
         self._tail = bytes(pages[whole:])
@@ -168,7 +203,7 @@ class Output:
             self.write(self._size - len(self._tail), memoryview(self._tail))
             os.fsync(self._file.fileno())
             self._file.close()
-        return self._hash.hexdigest()
+        return self._sums.hash.hexdigest()
 
     def abandon(self) -> None:
         self._file.close()

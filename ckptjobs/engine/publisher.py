@@ -13,6 +13,10 @@ from ckptjobs.storage.location import Location
 
 L = TypeVar("L", bound=Location)
 
+Share = tuple[int, int] | None
+"""(task, tasks), for one of several that write an output together."""
+Copy = Callable[[Sequence[Unit]], None]
+"""Runs the engine on these units, with the stage as its destination."""
 Check = Callable[[Location], None]
 """Sees the whole new output, receipt and all, before it is published. If it raises, nothing is."""
 
@@ -25,8 +29,11 @@ class Stage(Destination, ABC):
         """Those that no earlier run of this job has finished."""
 
     @abstractmethod
-    def prepare(self, units: Sequence[Unit]) -> None:
+    def prepare(self, units: Sequence[Unit], replacement: Replacement) -> None:
         """These are about to be written."""
+
+    def write(self, units: Sequence[Unit], copy: Copy) -> None:
+        copy(units)
 
     @abstractmethod
     def publish(self, units: Sequence[Unit], draft: Receipt, replacement: Replacement, check: Check | None) -> Receipt:
@@ -34,6 +41,9 @@ class Stage(Destination, ABC):
 
     @abstractmethod
     def delete_output(self, deletable: Deletable) -> None: ...
+
+    def discard_leftovers(self) -> None:
+        """Delete what `Publisher.holds_only_leftovers` means."""
 
 
 class Publisher(ABC, Generic[L]):
@@ -44,10 +54,17 @@ class Publisher(ABC, Generic[L]):
     def heal(self) -> None:
         """Undo what a killed job did to the old output, where that can be done."""
 
+    def holds_only_leftovers(self) -> bool:
+        """Whether all that the output holds was left by a job that was stopped as it published, or as it deleted."""
+        return False
+
     @abstractmethod
     def require_allowed(self, replacement: Replacement) -> None:
         """Refuse an output that cannot be made, or that would replace what must stay."""
 
     @abstractmethod
-    def staged(self, key: str, share: tuple[int, int] | None = None) -> AbstractContextManager[Stage]:
-        """Claim the output, alone or as task `share[0]` of `share[1]`. Only the same `key` resumes a job's work."""
+    def staged(self, key: str, share: Share = None, *, checked: bool = False) -> AbstractContextManager[Stage]:
+        """Claim the output, alone or as one task. Only the same `key` resumes a job's work.
+
+        `checked` says that a `Check` will want to read the new output.
+        """

@@ -11,7 +11,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from ckptjobs import storage
 from ckptjobs.core import VERSION, limits
 from ckptjobs.core.errors import Corrupt, Refusal
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, Url
 from ckptjobs.storage.sources import parse_json
 from ckptjobs.storage.store import Status
 
@@ -19,7 +19,7 @@ NAME = "ckptjobs.json"
 FORMAT = 1
 LARGE = 16 << 20
 """A file up to this size is simply read again to see whether it was edited."""
-_READ_AT_ONCE = 4 << 20
+_READ_AT_ONCE, _FETCH_AT_ONCE = 4 << 20, 8 << 20
 
 Iteration = int | Literal["release"]
 
@@ -66,7 +66,8 @@ def file_entry(path: Location, size: int, checksum: str) -> dict[str, Any]:
 
 def file_checksum(path: Location) -> str:
     digest, position = xxh3_128(), 0
-    while data := storage.read_bytes(path, _READ_AT_ONCE, start=position):
+    most = _FETCH_AT_ONCE if isinstance(path, Url) else _READ_AT_ONCE
+    while data := storage.read_bytes(path, most, start=position):
         digest.update(data)
         position += len(data)
     return digest.hexdigest()

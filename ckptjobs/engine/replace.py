@@ -92,6 +92,8 @@ class Replacement:
     """`Plan.replaces`."""
     sources: Sequence[Location]
     """The input folders."""
+    public: bool = False
+    """The output may be one that everyone can read."""
     _audit: Audit = field(default_factory=Audit)
 
     def deletable(self, folder: Location) -> Entries:

@@ -29,7 +29,7 @@ from ckptjobs import storage
 from ckptjobs.core.errors import Difference, Refusal, in_units, log
 from ckptjobs.engine import receipt
 from ckptjobs.engine.plan import File, Unit, unit_size
-from ckptjobs.engine.publisher import Check, Publisher, Stage
+from ckptjobs.engine.publisher import Check, Publisher, Share, Stage
 from ckptjobs.engine.receipt import Receipt
 from ckptjobs.engine.replace import ELSEWHERE, Deletable, Entries, Replacement
 from ckptjobs.storage.claim import Claim
@@ -60,11 +60,11 @@ def _token() -> str:
 
 
 class Staging(Stage):
-    def __init__(self, output: Path, key: str, role: str, claim: Claim) -> None:
-        self._output, self._work, self._claim, self._role = output, work_folder(output), claim, role
+    def __init__(self, output: Path, key: str, claim: Claim) -> None:
+        self._output, self._work, self._claim, self._role = output, work_folder(output), claim, claim.role
         self._home = self._work / key
         self.new = self._home / "new"
-        self._partial = self._home / "partial" / role / _token()
+        self._partial = self._home / "partial" / claim.role / _token()
 
     def tidy(self, keep_units: bool) -> None:
         """Undo what a kill in the middle of publishing left, and clear away the work of other plans and dead jobs."""
@@ -106,7 +106,7 @@ class Staging(Stage):
             return list(units)
         return [unit for unit, found in zip(units, overlapped(self.checksums, units), strict=True) if found is None]
 
-    def prepare(self, units: Sequence[Unit]) -> None:
+    def prepare(self, units: Sequence[Unit], replacement: Replacement) -> None:
         require_space(self._output.parent, sum(map(unit_size, units)))
 
     def partial(self, file: File) -> Path:
@@ -190,23 +190,27 @@ class Staging(Stage):
         log.warning("%s: what may be yours of the old output is now in %s", self._output, place)
 
 
-@contextmanager
-def staged(output: Path, key: str, share: tuple[int, int] | None = None) -> Iterator[Staging]:
-    """Claim the output's work folder, alone or as task `share[0]` of `share[1]` that write one plan together.
-
-    Finished units outlive a signal, a kill and a machine's failure, but not a refusal or a failed check.
-    """
-    work = work_folder(output)
+def claim_on(work: Location, output: Location, key: str, share: Share) -> Claim:
     team = f"{key}-{share[1]}-" if share else ""
     role = f"{team}{share[0]}" if share else _SOLE
 
     def is_teammate(other: str) -> bool:
         return bool(team) and other.startswith(team) and other != role
 
+    return Claim(work / _CLAIMS, output, role=role, shares_with=is_teammate)
+
+
+@contextmanager
+def staged(output: Path, key: str, share: Share = None) -> Iterator[Staging]:
+    """Claim the output's work folder, alone or as task `share[0]` of `share[1]` that write one plan together.
+
+    Finished units outlive a signal, a kill and a machine's failure, but not a refusal or a failed check.
+    """
+    work = work_folder(output)
     made = [parent for parent in work.parents if not storage.exists(parent)]
     try:
-        with Claim(work / _CLAIMS, output, role=role, shares_with=is_teammate) as claim:
-            staging = Staging(output, key, role, claim)
+        with claim_on(work, output, key, share) as claim:
+            staging = Staging(output, key, claim)
             staging.tidy(keep_units=True)
             may_resume = True
             try:
@@ -264,5 +268,5 @@ class FolderPublisher(Publisher[Path]):
         else:
             replacement.deletable(output)
 
-    def staged(self, key: str, share: tuple[int, int] | None = None) -> AbstractContextManager[Stage]:
+    def staged(self, key: str, share: Share = None, *, checked: bool = False) -> AbstractContextManager[Stage]:
         return staged(self.output, key, share)

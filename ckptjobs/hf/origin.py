@@ -38,7 +38,7 @@ _EMBEDDING = re.compile(r"(emb\w*|wte|shared)\.weight$")
 
 def open_model(name: str | Location, revision: str | None = None) -> ModelFolder:
     """A folder, or else a Hub id. `revision` is for an id that names none."""
-    folder = located(name)
+    folder = storage.followed(located(name))
     if storage.is_dir(folder):
         return ModelFolder(folder)
     if storage.exists(folder):

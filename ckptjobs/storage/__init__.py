@@ -10,30 +10,50 @@ from typing import Any, overload
 
 from ckptjobs.core.errors import Refusal, natural
 from ckptjobs.storage import local
+from ckptjobs.storage.bucket import Bucket
 from ckptjobs.storage.local import flush_folder as flush_folder
 from ckptjobs.storage.local import link_target as link_target
 from ckptjobs.storage.local import make_folder as make_folder
 from ckptjobs.storage.local import raise_open_file_limit as raise_open_file_limit
-from ckptjobs.storage.local import remove_file as remove_file
 from ckptjobs.storage.local import remove_if_empty as remove_if_empty
 from ckptjobs.storage.local import remove_tree as remove_tree
 from ckptjobs.storage.local import rename as rename
 from ckptjobs.storage.local import require_no_dangling_link as require_no_dangling_link
 from ckptjobs.storage.local import retried as retried
 from ckptjobs.storage.local import write_flushed as write_flushed
-from ckptjobs.storage.location import Location, Url
+from ckptjobs.storage.location import Location, Url, located
 from ckptjobs.storage.store import Status, Store
 
-STORES: dict[str, str] = {}
-"""A URL's scheme -> the module whose `connect(url)` gives its `Store`. It is imported when such a URL is first used."""
+STORES = {
+    "s3": ("ckptjobs.storage.s3", "pip install 'ckptjobs[s3]'"),
+    "hf": ("ckptjobs.storage.hub", "pip install huggingface-hub"),
+}
+"""A URL's scheme -> the module whose `connect(url)` gives its `Store`, and how to install what that module imports."""
+
+
+def require_known(path: Location) -> None:
+    if isinstance(path, Url) and path.scheme not in STORES:
+        cause = f"this is a URL, and only {' and '.join(f'{scheme}://' for scheme in STORES)} can be read or written"
+        raise Refusal(path, cause, "Mount the store, or use its S3 interface by setting AWS_ENDPOINT_URL.")
 
 
 def store_of(path: Location) -> Store[Any]:
     if not isinstance(path, Url):
         return local.FILE_SYSTEM
-    if path.scheme not in STORES:
-        raise Refusal(path, "this kind of URL cannot be read or written", "Mount the store or copy the files.")
-    store: Store[Url] = import_module(STORES[path.scheme]).connect(path)
+    require_known(path)
+    name, install = STORES[path.scheme]
+    try:
+        module = import_module(name)
+    except ModuleNotFoundError as error:
+        raise Refusal(path, f"this needs {error.name}, which is not installed", f"Run: {install}") from None
+    store: Store[Url] = module.connect(path)
+    return store
+
+
+def bucket_of(path: Url) -> Bucket:
+    store = store_of(path)
+    if not isinstance(store, Bucket):
+        raise Refusal(path, "single files cannot be written here", "Name a folder, or a prefix in a bucket.")
     return store
 
 
@@ -71,6 +91,18 @@ def link_name(path: Location) -> str | None:
     return link_target(path).name if isinstance(path, Path) and is_link(path) else None
 
 
+def followed(path: Location) -> Location:
+    """What a bucket's pointer object names. Any other path stays, as a file system follows its links itself."""
+    store = store_of(path)
+    if not (isinstance(path, Url) and isinstance(store, Bucket)):
+        return path
+    text = store.read_pointer(path)
+    if text is None:
+        return path
+    target = located(text)
+    return target if isinstance(target, Url) else path.parent / text
+
+
 @overload
 def real(path: Path) -> Path: ...
 @overload
@@ -105,3 +137,10 @@ def size_under(path: Location) -> int:
 def read_bytes(path: Location, most: int = -1, *, start: int = 0) -> bytes:
     """A small file, or up to `most` bytes from `start` on."""
     return store_of(path).read_bytes(path, most, start)
+
+
+def remove_file(path: Location) -> None:
+    if isinstance(path, Url):
+        bucket_of(path).delete(path)
+    else:
+        local.remove_file(path)

@@ -1,4 +1,4 @@
-"""Mutual exclusion across hosts, with nothing but files: shared file systems may lack `flock`.
+"""Mutual exclusion across hosts, with nothing but files: shared file systems may lack `flock`, and buckets do.
 
 A process makes a file of its own in the folder and then looks for others, so of two that come at once at least one
 sees the other. A claim made on this host is dead when its process is. One from elsewhere is dead when we have watched
@@ -21,8 +21,8 @@ from typing_extensions import Self
 from xxhash import xxh64_hexdigest
 
 from ckptjobs import storage
-from ckptjobs.core.errors import Busy
-from ckptjobs.storage.location import Location
+from ckptjobs.core.errors import Busy, Refusal
+from ckptjobs.storage.location import Location, Url
 from ckptjobs.storage.store import Status
 
 HEARTBEAT = 2.0
@@ -47,9 +47,11 @@ class _Life(Enum):
     UNKNOWN = auto()
 
 
-def _process_space() -> str:
+def _process_space(folder: Location) -> str:
     """Names the set of processes that share our process ids: this boot of this host, and this container."""
     name = socket.gethostname()
+    if isinstance(folder, Url):  # an object has no owner, and /proc may hide other users' processes
+        name += str(os.getuid())
     with suppress(OSError):
         name += Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
     return xxh64_hexdigest(name.encode())
@@ -64,7 +66,7 @@ def _birth(pid: str) -> str:
     return "" if state == b"Z" else rest[18].decode()
 
 
-def _holders(folder: Path) -> dict[Path, _Holder]:
+def _holders(folder: Location) -> dict[Location, _Holder]:
     split = {name: name.split("+") for name in storage.names(folder)}
     return {folder / name: _Holder(*parts) for name, parts in split.items() if len(parts) == len(_Holder._fields)}
 
@@ -72,15 +74,15 @@ def _holders(folder: Path) -> dict[Path, _Holder]:
 class _Watch:
     """Tells live claims from dead ones, over several looks."""
 
-    def __init__(self) -> None:
-        self._process_space = _process_space()
-        self._first_seen: dict[Path, tuple[int, float]] = {}
+    def __init__(self, folder: Location) -> None:
+        self._process_space = _process_space(folder)
+        self._first_seen: dict[Location, tuple[int, float]] = {}
         """Claim -> its file's time when we first saw it, and our own clock then."""
 
     def is_local(self, holder: _Holder, file: Status) -> bool:
         return holder.process_space == self._process_space and bool(holder.birth) and file.st_uid == os.getuid()
 
-    def judge(self, path: Path, holder: _Holder, file: Status) -> _Life:
+    def judge(self, path: Location, holder: _Holder, file: Status) -> _Life:
         if self.is_local(holder, file):
             return _Life.ALIVE if _birth(holder.pid) == holder.birth else _Life.DEAD
         now = time.monotonic()
@@ -93,7 +95,7 @@ class _Watch:
 
 def live_roles(folder: Path) -> set[str]:
     """The roles that live processes hold. A claim from elsewhere is believed while it looks fresh, and else watched."""
-    watch, alive = _Watch(), set()
+    watch, alive = _Watch(folder), set()
     may_clear = os.access(folder, os.W_OK)  # or every call would watch the same dead claim again
     undecided = _holders(folder)
     while undecided:
@@ -124,7 +126,7 @@ class Claim:
 
     def __init__(
         self,
-        folder: Path,
+        folder: Location,
         what: Location,
         *,
         role: str = "sole",
@@ -132,15 +134,15 @@ class Claim:
         patience: float = 0,
     ) -> None:
         self._folder, self._what, self._shares_with, self._patience = folder, what, shares_with, patience
-        pid = str(os.getpid())
-        self._path = folder / "+".join(_Holder(role, _process_space(), pid, _birth(pid), uuid.uuid4().hex[:8]))
+        self.role, pid = role, str(os.getpid())
+        self._path = folder / "+".join(_Holder(role, _process_space(folder), pid, _birth(pid), uuid.uuid4().hex[:8]))
         self._released = threading.Event()
 
     def __enter__(self) -> Self:
         try:
             self._win()
         except BaseException:
-            with suppress(OSError):
+            with suppress(OSError, Refusal):
                 storage.remove_file(self._path)
             raise
         threading.Thread(target=self._beat, daemon=True).start()
@@ -157,7 +159,7 @@ class Claim:
 
     def _win(self) -> None:
         deadline = time.monotonic() + self._patience
-        watch, losses = _Watch(), 0
+        watch, losses = _Watch(self._folder), 0
         while True:
             self._create()
             rivals = self._rivals(watch)
@@ -173,9 +175,13 @@ class Claim:
                 time.sleep(random.uniform(0.2, 1))
 
     def _create(self) -> None:
+        path = self._path
+        if isinstance(path, Url):
+            return storage.bucket_of(path).put(path, b"")
+
         def create() -> None:
-            storage.make_folder(self._folder)
-            storage.retried(lambda: os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)))
+            storage.make_folder(path.parent)
+            storage.retried(lambda: os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)))
 
         for _ in range(_TRIES_TO_CREATE):
             with suppress(FileNotFoundError):  # the last holder removes the folder as it leaves
@@ -199,5 +205,8 @@ class Claim:
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT):
-            with suppress(OSError):
-                os.utime(self._path)
+            with suppress(OSError, Refusal):
+                if isinstance(self._path, Url):
+                    storage.bucket_of(self._path).touch(self._path)
+                else:
+                    os.utime(self._path)

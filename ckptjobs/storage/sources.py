@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from ckptjobs import storage
 from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal, in_units, some
-from ckptjobs.storage.location import Location
+from ckptjobs.storage.location import Location, Url
+from ckptjobs.storage.objects import caching
 from ckptjobs.storage.store import Status
 from ckptjobs.storage.streams import overlapped
 
@@ -35,7 +36,7 @@ class SourceFile:
     __slots__ = ("path", "seen", "size")
 
     def __init__(self, path: Location) -> None:
-        status = storage.fresh_status(path)
+        status = storage.status(path) if isinstance(path, Url) else storage.fresh_status(path)
         if status is None:
             raise Refusal(path, "this file is missing", RESTORE)
         if not stat.S_ISREG(status.st_mode):
@@ -43,6 +44,10 @@ class SourceFile:
         self.path, self.size, self.seen = path, status.st_size, status
         if (watched := _watched.get()) is not None:
             watched.append(self)
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.path, Url)
 
     @property
     def identity(self) -> tuple[int, int, int]:
@@ -81,7 +86,8 @@ def watching() -> Iterator[list[SourceFile]]:
     files: list[SourceFile] = []
     watched, parsed = _watched.set(files), _parsed.set({})
     try:
-        yield files
+        with caching():
+            yield files
     finally:
         _watched.reset(watched)
         _parsed.reset(parsed)

@@ -36,7 +36,7 @@ class OpenFile(Protocol):
 
 
 class Store(ABC, Generic[L]):
-    publishing: Literal["rename"]
+    publishing: Literal["rename", "upload", "commit"]
     """How an output appears here at once. `engine/publishers.py` has a class for each way."""
 
     @abstractmethod

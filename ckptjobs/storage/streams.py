@@ -80,13 +80,15 @@ class _Calls(Generic[T, R]):
 class Streams:
     """Calls of one kind, such as a job's reads. It remembers whether most of the last ones waited."""
 
-    def __init__(self) -> None:
+    def __init__(self, always_wait: bool = False) -> None:
+        self.always_wait = always_wait
+        """Each call is a request over the network, so there is nothing to find out."""
         self._share_that_waited = 0.5  # so that the first call decides
         self._quick_in_a_row = 0
 
     @property
     def slow(self) -> bool:
-        return self._share_that_waited > 0.5
+        return self.always_wait or self._share_that_waited > 0.5
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """The results in order, or the error of the first item that fails. No call is under way afterwards.
@@ -130,3 +132,15 @@ class Streams:
 def overlapped(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`map`, for a function that opens, lists or looks at files."""
     return Streams().map(function, items)
+
+
+def at_once(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map`, for a function that makes requests over the network."""
+    return Streams(always_wait=True).map(function, items)
+
+
+def together(first: Callable[[], T], second: Callable[[], R]) -> tuple[T, R]:
+    """Two such functions."""
+    calls: list[Callable[[], Any]] = [first, second]
+    one, other = at_once(lambda call: call(), calls)
+    return one, other

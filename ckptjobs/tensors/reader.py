@@ -199,6 +199,7 @@ class Reader:
         descriptor = self._descriptors.get(file)
         if descriptor is not None:
             return descriptor, True
+        self.streams.always_wait |= file.is_remote
         descriptor = storage.store_of(file.path).open(file.path, file.seen)
         with self._lock:
             kept = file not in self._descriptors and len(self._descriptors) + len(self._failed) < self._most_open

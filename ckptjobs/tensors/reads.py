@@ -10,6 +10,8 @@ from ckptjobs.tensors.dtypes import Array
 from ckptjobs.tensors.reader import REQUEST, Reader
 
 _GAP = 1024  # bytes between two reads, such as a zip record's header, that are cheaper to read than to skip
+_REMOTE_GAP, _REMOTE_REQUEST = 64 << 10, 17 << 20  # the same where each request takes tens of milliseconds
+_MOST_LENT = 2 << 20  # bytes of one request that go through the scratch buffer, which each thread keeps
 _MOST_MERGED = 256  # each takes up to two of the 1,024 buffers that one request may have
 
 T = TypeVar("T")
@@ -72,8 +74,8 @@ class Reads:
                 then()
 
     def _read(self, merged: Sequence[_Wanted]) -> None:
-        scratch = self.reader.scratch(sum(wanted.size for wanted in merged if wanted.out is None) + _GAP)
-        buffers, places, at, end = [], [], _GAP, merged[0].position
+        scratch = self.reader.scratch(sum(wanted.size for wanted in merged if wanted.out is None) + _REMOTE_GAP)
+        buffers, places, at, end = [], [], _REMOTE_GAP, merged[0].position
         for _, position, size, _, out, _ in merged:
             if position > end:
                 buffers.append(scratch.data[: position - end])
@@ -84,7 +86,7 @@ class Reads:
             places.append(out)
             end = position + size
         self.reader.fill(merged[0].record.file, merged[0].position, buffers)
-        at = _GAP
+        at = _REMOTE_GAP
         for (_, position, size, record, out, uses), place in zip(merged, places, strict=True):
             self.reader.check(record, position - record.start, place)
             if out is None:
@@ -96,13 +98,18 @@ class Reads:
 def _merged(wanted: list[_Wanted]) -> Iterator[list[_Wanted]]:
     """Runs of reads that follow each other in one file, each small enough for one request."""
     run: list[_Wanted] = []
+    widest, most, lent = _GAP, REQUEST, 0
     for one in sorted(wanted, key=itemgetter(0, 1)):
+        own_lent = one.size if one.out is None else 0
         if run:
             gap = one.position - run[-1].position - run[-1].size
-            fits = one.position + one.size - run[0].position <= REQUEST and len(run) < _MOST_MERGED
-            if not (one.file_id == run[0].file_id and 0 <= gap <= _GAP and fits):
+            fits = one.position + one.size - run[0].position <= most and len(run) < _MOST_MERGED
+            if not (one.file_id == run[0].file_id and 0 <= gap <= widest and fits and lent + own_lent <= _MOST_LENT):
                 yield run
-                run = []
+                run, lent = [], 0
+        if not run:
+            widest, most = (_REMOTE_GAP, _REMOTE_REQUEST) if one.record.file.is_remote else (_GAP, REQUEST)
         run.append(one)
+        lent += own_lent
     if run:
         yield run

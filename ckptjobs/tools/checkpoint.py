@@ -3,12 +3,11 @@
 import operator
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from ckptjobs.core.options import refuse_url
+from ckptjobs.core.options import location
 from ckptjobs.pipeline.sources import as_found, named_origin, open_any
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.reader import Reader
@@ -94,8 +93,7 @@ def open_checkpoint(
     Only headers are read here, and no file is kept open. `tensors[name][...]` reads one tensor, `tensors[name][2:4]`
     a part of it. Raises `Refusal` on a checkpoint that is damaged or unfinished.
     """
-    refuse_url(os.fspath(path))
-    _, checkpoint = open_any(Path(path).expanduser(), iteration)
+    _, checkpoint = open_any(location(path), iteration)
     if origin_hf_dir is None:
         return _Tensors(checkpoint.state.weights)
     return _Tensors(as_found(checkpoint, named_origin(checkpoint, os.fspath(origin_hf_dir))))

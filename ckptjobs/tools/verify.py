@@ -97,6 +97,7 @@ def _value_faults(folder: Location, written: receipt.Receipt) -> Iterator[str]:
 
 def examine(folder: Location, *, values: bool, load: bool, trust_remote_code: bool | None = None) -> Findings:
     """Code is trusted as the receipt says, unless the caller says."""
+    folder = storage.followed(folder)
     try:
         written = receipt.read(folder, checked=True)
     except Corrupt as error:

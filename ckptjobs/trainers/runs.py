@@ -274,6 +274,7 @@ def at(path: Location) -> Save:
 
 def choose(path: Location, iteration: Iteration | BestOrFinal | None = None) -> Save:
     """The save that the user means: one of a run's if `path` is a run, and else `path` itself."""
+    path = storage.followed(path)
     if not storage.exists(path):
         raise Refusal(path, "there is no such folder", "Name the checkpoint's folder.")
     if iteration == "best" or iteration == "final":
@@ -308,6 +309,7 @@ def _numbered_or_newest(path: Location, iteration: Iteration | None) -> Save:
 def _recognised(
     path: Location, iteration: Iteration | BestOrFinal | None, accepted: Sequence[Trainer]
 ) -> tuple[Trainer, Save]:
+    path = storage.followed(path)
     save = choose(path, iteration)
     _ = save.source  # taken before anything is read, so that a later save shows as a change
     trainer = registry.trainer_of(save, accepted)

@@ -220,12 +220,12 @@ def test_a_stray_word_is_an_unexpected_argument(words):
 
 
 @pytest.mark.parametrize("key", ["input_dir", "output_dir", "origin_hf_dir"])
-def test_a_url_is_refused_as_a_url(root, tmp_path, monkeypatch, key):
+def test_a_url_of_an_unknown_store_is_refused_as_a_url(root, tmp_path, monkeypatch, key):
     monkeypatch.chdir(tmp_path)
-    paths = {"input_dir": root / "fsdp", "origin_hf_dir": root / "origin", "output_dir": "out", key: "s3://bucket/x"}
-    assert_refused(cli("convert", **paths), "s3://bucket/x", "URL")
+    paths = {"input_dir": root / "fsdp", "origin_hf_dir": root / "origin", "output_dir": "out", key: "gs://bucket/x"}
+    assert_refused(cli("convert", **paths), "gs://bucket/x", "URL")
     run = {"job": "convert", "input": str(paths["input_dir"]), "output": paths["output_dir"]}
     run["options"] = {"origin_hf_dir": str(paths["origin_hf_dir"])}
     (tmp_path / "m.yaml").write_text(json.dumps({"version": 1, "runs": {"a": run}}))
-    assert_refused(cli("run", "m.yaml"), "s3://bucket/x", "URL")
+    assert_refused(cli("run", "m.yaml"), "gs://bucket/x", "URL")
     assert [path.name for path in tmp_path.iterdir()] == ["m.yaml"]

@@ -52,7 +52,7 @@ def _of_item(row: ItemStatus, chosen: Options) -> dict[str, Any]:
 
 
 def verified(chosen: Options) -> dict[str, Any]:
-    if storage.is_file(chosen.output) and chosen.output.name != receipt.NAME:
+    if isinstance(chosen.output, Path) and storage.is_file(chosen.output) and chosen.output.name != receipt.NAME:
         seen = survey.take(Ledger(manifest.load(chosen.output)), chosen.only)
         outputs = [_of_item(row, chosen) for row in seen.rows if row.should_have_output]
         return {"ok": all(entry["ok"] for entry in outputs), "outputs": outputs}
