@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from ckptjobs import jobs
@@ -49,12 +49,11 @@ def _convert(text: str) -> None:
     if "WORLD_SIZE" in order.environment:
         os.environ.update(RANK=os.environ["SLURM_PROCID"], LOCAL_RANK=os.environ["SLURM_LOCALID"])
 
-    def verify(folder: Path) -> None:
-        if order.verify is not None:
-            from ckptjobs.tools.verify import check
+    verify = None
+    if order.verify is not None:
+        from ckptjobs.tools.verify import check
 
-            check(folder, values=order.verify["values"], load=order.verify["load"])
-
+        verify = partial(check, values=order.verify["values"], load=order.verify["load"])
     context = Context(order.share and (order.share[0], order.share[1]), order.batch, verify)
     jobs.run(order.job, jobs.options_of(order.job).of(order.options), context)
 

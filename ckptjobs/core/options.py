@@ -33,7 +33,7 @@ def flag(name: str) -> str:
 def refuse_url(text: str) -> None:
     """`Path` folds the two slashes of a URL into one."""
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):
-        raise Refusal(str(located(text)), "this is a URL, and a path in the file system is needed", "Name a path.")
+        raise Refusal(str(location(text)), "this is a URL, and a path in the file system is needed", "Name a path.")
 
 
 def location(value: object) -> Path | Url:
@@ -64,7 +64,7 @@ def _model_name(value: object) -> object:
     if not isinstance(value, str | os.PathLike | Url):
         return value
     found = location(value)
-    return str(found) if isinstance(found, Url) or isinstance(value, Url) else os.path.expanduser(value)
+    return str(found) if isinstance(found, Url) else os.path.expanduser(str(value))
 
 
 def _iteration(value: object) -> object:

@@ -5,7 +5,7 @@ YAML's own typing reads `0002000` as octal and `4:00:00` as seconds, so every sc
 
 import difflib
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -55,12 +55,12 @@ class Node:
             raise self.refuse(f"{self.key} holds a control character: {self.value!r}", "Remove it.")
         return self.value
 
-    def path(self) -> str:
+    def path(self, check: Callable[[str], object] = refuse_url) -> str:
         text = self.text()
         try:
-            refuse_url(text)
+            check(text)
         except Refusal as refusal:
-            raise self.refuse(f"{text:.200}: {refusal.cause}", refusal.fix) from None
+            raise self.refuse(f"{refusal.where:.200}: {refusal.cause}", refusal.fix) from None
         return text
 
     def mapping(self, keys: Collection[str] | None = None) -> "dict[str, Node]":

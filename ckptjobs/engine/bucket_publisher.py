@@ -77,6 +77,9 @@ class BucketPublisher(Publisher[Url]):
     def heal(self) -> None:
         """Deleted objects cannot be put back. The next job finishes what the journal describes."""
 
+    def has_work_left(self) -> bool:
+        return storage.exists(self.work)
+
     def holds_only_leftovers(self) -> bool:
         return self.are_leftovers(storage.entries_under(self.output))
 
@@ -221,14 +224,19 @@ class _BucketStage(Stage):
         return made
 
     def _begin_change(self, old: Entries, coming: Mapping[str, Upload], staying: Collection[str] = ()) -> None:
-        """Write the journal, and delete the old objects: first those that a loader opens first."""
+        """Write the journal, and delete the old objects."""
         self._claim.require_held()
+        self._is_settled = False
         journal = {
             "going": {name: [entry.st_mtime_ns, entry.st_ctime_ns] for name, entry in old.items()},
             "coming": {name: upload.tag for name, upload in coming.items()},
         }
         self._bucket.put(self._work / _JOURNAL, json.dumps(journal).encode())
-        for wave in reversed(_waves([name for name in old if name not in staying])):
+        self._delete([name for name in old if name not in staying])
+
+    def _delete(self, names: Collection[str]) -> None:
+        """First those that a loader opens first."""
+        for wave in reversed(_waves(names)):
             at_once(self._bucket.delete, [self._output / name for name in wave])
 
     def delete_output(self, deletable: Deletable) -> None:
@@ -236,10 +244,13 @@ class _BucketStage(Stage):
         self._is_settled = True
 
     def discard_leftovers(self) -> None:
-        entries = storage.entries_under(self._output) if _JOURNAL in self._found else {}
-        if self._publisher.are_leftovers(entries) and _objects(entries):
-            self._begin_change(_objects(entries), {})
-        self._is_settled = True
+        if _JOURNAL not in self._found:
+            return
+        entries = _objects(storage.entries_under(self._output))
+        if self._publisher.are_leftovers(entries):
+            self._delete(entries)
+            entries = {}
+        self._is_settled = not entries or receipt.NAME in entries
 
     def tidy(self, may_resume: bool) -> None:
         """Abort our uploads and delete our notes, but for those that the same command can take over."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Generic, TypeVar
 
+from ckptjobs import storage
 from ckptjobs.engine.copier import Destination
 from ckptjobs.engine.plan import Unit
 from ckptjobs.engine.receipt import Receipt
@@ -54,9 +55,13 @@ class Publisher(ABC, Generic[L]):
     def heal(self) -> None:
         """Undo what a killed job did to the old output, where that can be done."""
 
-    def holds_only_leftovers(self) -> bool:
-        """Whether all that the output holds was left by a job that was stopped as it published, or as it deleted."""
+    def has_work_left(self) -> bool:
+        """Whether a stopped job has left something beside the output, which `staged` would clear away."""
         return False
+
+    def holds_only_leftovers(self) -> bool:
+        """Whether the output is empty, but for what a job left that was stopped as it published or deleted."""
+        return not storage.names(self.output)
 
     @abstractmethod
     def require_allowed(self, replacement: Replacement) -> None:

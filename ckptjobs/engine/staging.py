@@ -257,6 +257,9 @@ class FolderPublisher(Publisher[Path]):
     def heal(self) -> None:
         heal(self.output)
 
+    def has_work_left(self) -> bool:
+        return storage.exists(work_folder(self.output))
+
     def require_allowed(self, replacement: Replacement) -> None:
         output = self.output
         if not storage.exists(output):

@@ -21,7 +21,7 @@ from ckptjobs.storage.local import rename as rename
 from ckptjobs.storage.local import require_no_dangling_link as require_no_dangling_link
 from ckptjobs.storage.local import retried as retried
 from ckptjobs.storage.local import write_flushed as write_flushed
-from ckptjobs.storage.location import Location, Url, located
+from ckptjobs.storage.location import Location, Url, located, relative
 from ckptjobs.storage.store import Status, Store
 
 STORES = {
@@ -91,6 +91,11 @@ def link_name(path: Location) -> str | None:
     return link_target(path).name if isinstance(path, Path) and is_link(path) else None
 
 
+def put_pointer(link: Url, target: Url) -> None:
+    is_near = (link.scheme, link.host) == (target.scheme, target.host)
+    bucket_of(link).put_pointer(link, relative(target, link.parent) if is_near else str(target))
+
+
 def followed(path: Location) -> Location:
     """What a bucket's pointer object names. Any other path stays, as a file system follows its links itself."""
     store = store_of(path)
@@ -106,7 +111,7 @@ def followed(path: Location) -> Location:
 @overload
 def real(path: Path) -> Path: ...
 @overload
-def real(path: Url) -> Url: ...
+def real(path: Location) -> Location: ...
 def real(path: Location) -> Location:
     """The absolute path without symbolic links. It need not exist."""
     return path if isinstance(path, Url) else local.real(path)

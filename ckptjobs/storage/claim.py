@@ -145,11 +145,13 @@ class Claim:
             with suppress(OSError, Refusal):
                 storage.remove_file(self._path)
             raise
-        threading.Thread(target=self._beat, daemon=True).start()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heart.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
+        self._heart.join()  # a bucket could carry out a late touch after the deletion
         storage.remove_file(self._path)
 
     def require_held(self) -> None:

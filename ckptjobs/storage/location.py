@@ -14,6 +14,17 @@ def absolute(path: Location) -> Location:
     return path if isinstance(path, Url) else Path(os.path.abspath(path))
 
 
+def normal(path: Location) -> str:
+    """The text of `absolute(path)`, for a path that is absolute already."""
+    return str(path) if isinstance(path, Url) else os.path.normpath(path)
+
+
+def under(folder: Path, text: str) -> Location:
+    """A relative path starts at the folder. A URL does not."""
+    place = located(text) if "://" in text else None
+    return place if isinstance(place, Url) else folder / text
+
+
 def is_within(path: Location, folder: Location) -> bool:
     """Whether it is the folder or is below it, going by their names."""
     return path == folder or folder in path.parents

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import boto3
@@ -34,6 +35,18 @@ _COPIED_PART = 512 << 20
 _MAY_PASS = {"RequestTimeout", "BadDigest", "IncompleteBody", "InvalidPart", "XAmzContentChecksumMismatch"}
 """Answers of 400 that say nothing of the user's keys or paths."""
 _NO_CREDENTIALS = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ProfileNotFound)
+_FILES = {
+    "AWS_CONFIG_FILE": "~/.aws/config",
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CA_BUNDLE": "",
+    "AWS_WEB_IDENTITY_TOKEN_FILE": "",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": "",
+}
+_FOUND_ANYWHERE = (
+    *("env", "shared-credentials-file", "config-file"),
+    *("iam-role", "container-role", "assume-role-with-web-identity"),
+)
+"""Credentials that boto3 finds, and renews, with only those files and the variables. Others need a program."""
 
 _connecting = threading.Lock()
 
@@ -118,8 +131,21 @@ class S3(Bucket):
     def __init__(self) -> None:
         # Each upload carries a CRC-32. Signing its bytes too would take a SHA-256 of the whole output.
         config = Config(max_pool_connections=2 * MOST, s3={"payload_signing_enabled": False})
-        self._client = boto3.Session().client("s3", config=config)
+        self._session = boto3.Session()
+        self._client = self._session.client("s3", config=config)
         self._sends_checksums = self._client.meta.config.request_checksum_calculation == "when_supported"
+
+    def credentials(self) -> tuple[dict[str, Path], dict[str, str]]:
+        paths = {name: os.environ.get(name, default) for name, default in _FILES.items()}
+        files = {name: Path(path).expanduser() for name, path in paths.items() if path}
+        values = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+        with _asking(Url("s3", "")):
+            found = self._session.get_credentials()
+            if found and found.method not in _FOUND_ANYWHERE:
+                keys = found.get_frozen_credentials()
+                values |= {"AWS_ACCESS_KEY_ID": keys.access_key, "AWS_SECRET_ACCESS_KEY": keys.secret_key}
+                values["AWS_SESSION_TOKEN"] = keys.token or ""
+        return files, values
 
     def _ask(self, operation: str, path: Url, **fields: object) -> dict[str, Any]:
         with _asking(path):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Generic, Literal, Protocol, TypeVar
 
 from ckptjobs.storage.location import Location
@@ -57,6 +58,10 @@ class Store(ABC, Generic[L]):
 
     @abstractmethod
     def read_bytes(self, path: L, most: int, start: int) -> bytes: ...
+
+    def credentials(self) -> tuple[dict[str, Path], dict[str, str]]:
+        """What a process in a container needs to be the same user: variables that name files, and other variables."""
+        return {}, {}
 
     @abstractmethod
     def open(self, path: L, seen: Status) -> OpenFile:

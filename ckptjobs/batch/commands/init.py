@@ -14,9 +14,10 @@ from ckptjobs.batch.manifest import editing, parse
 from ckptjobs.core import exits, yaml_tree
 from ckptjobs.core import options as base
 from ckptjobs.core.errors import Refusal
-from ckptjobs.core.options import Flags, Folder, ModelName, Positional
+from ckptjobs.core.options import Flags, Folder, LocalPath, ModelName, Positional
 from ckptjobs.hf import compare_configs
 from ckptjobs.hf.file_names import ADAPTER_CONFIG, LOGS
+from ckptjobs.storage.location import Location, Url
 from ckptjobs.trainers import registry, runs
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
 from ckptjobs.trainers.save import Save
@@ -64,7 +65,7 @@ class Options(base.Options):
 
     checkpoint: Annotated[Folder, Positional]
     """A training run's folder, or one checkpoint."""
-    manifest: Annotated[Folder, Positional] = Path("ckptjobs.yaml")
+    manifest: Annotated[LocalPath, Positional] = Path("ckptjobs.yaml")
     """The file to write. One that exists is never replaced."""
     origin_hf_dir: Annotated[ModelName | None, Flags(("--hf-checkpoint",))] = None
     """The Hugging Face model that training started from: a folder or a Hub id."""
@@ -74,7 +75,7 @@ class Options(base.Options):
     """The run's name. The default is its folder's."""
 
 
-def _newest_known(path: Path) -> tuple[Trainer, Save] | None:
+def _newest_known(path: Location) -> tuple[Trainer, Save] | None:
     """None for a run that has not saved yet. Its folder may hold logs and settings."""
     if not storage.exists(path):
         raise Refusal(path, "there is no such folder", "Name a training run's folder, or one checkpoint.")
@@ -102,8 +103,10 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _seen_from(manifest: Path, path: Path) -> str:
+def _seen_from(manifest: Path, path: Location) -> str:
     """Relative for what lies beside the manifest, so that the two can move together."""
+    if isinstance(path, Url):
+        return str(path)
     path, home = Path(os.path.abspath(path)), storage.real(manifest).parent
     return os.path.join(".", path.relative_to(home)) if path.is_relative_to(home) else str(path)
 

@@ -2,13 +2,13 @@
 
 from typing import Annotated
 
-from ckptjobs.core.options import Flags, Folder, Options, Positional
+from ckptjobs.core.options import Flags, LocalPath, Options, Positional
 
 
 class OnManifest(Options):
     example = "nightly.yaml"
 
-    manifest: Annotated[Folder, Positional]
+    manifest: Annotated[LocalPath, Positional]
     """The manifest's YAML file."""
 
 

@@ -14,6 +14,7 @@ from ckptjobs.core import exits, options
 from ckptjobs.core.errors import Refusal, log
 from ckptjobs.engine import receipt
 from ckptjobs.hf.file_names import CONFIG
+from ckptjobs.storage.location import Location
 from ckptjobs.tools.verify import Findings, complaint, examine
 
 
@@ -34,11 +35,11 @@ class Options(options.Options):
     """Print JSON."""
 
 
-def _examined(folder: Path, chosen: Options) -> Findings:
+def _examined(folder: Location, chosen: Options) -> Findings:
     return examine(folder, values=chosen.values, load=chosen.load, trust_remote_code=chosen.trust_remote_code)
 
 
-def _entry(folder: Path, findings: Findings) -> dict[str, Any]:
+def _entry(folder: Location, findings: Findings) -> dict[str, Any]:
     return {"ok": not findings.faults, "output": str(folder), **asdict(findings)}
 
 
@@ -58,7 +59,7 @@ def verified(chosen: Options) -> dict[str, Any]:
         return {"ok": all(entry["ok"] for entry in outputs), "outputs": outputs}
     if chosen.only is not None:
         raise Refusal("--only", f"this option is for a manifest, and {chosen.output} is none", "Leave it out.")
-    names = storage.names(chosen.output)
+    names = storage.names(storage.followed(chosen.output))
     if chosen.load and receipt.NAME in names and CONFIG not in names:
         raise Refusal(chosen.output, "it is no Hugging Face model, so transformers cannot load it", "Leave out --load.")
     return _entry(chosen.output, _examined(chosen.output, chosen))

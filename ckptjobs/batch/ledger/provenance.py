@@ -15,9 +15,22 @@ from ckptjobs.batch.manifest.contents import SaveDigest
 from ckptjobs.batch.manifest.items import Item
 from ckptjobs.core.errors import Corrupt, Refusal, log, some
 from ckptjobs.engine import receipt
+from ckptjobs.engine.publishers import publisher_of
+from ckptjobs.storage.location import Location, Url
+from ckptjobs.storage.objects import caching
 from ckptjobs.storage.sources import named_by
 from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers.save import Save
+
+
+def _without_its_path(manifest: Path) -> str:
+    """For a receipt that is published."""
+    return f"the manifest whose path has the digest {digest(manifest)}"
+
+
+def _way_to(manifest: Path, output: Location) -> str | None:
+    """Only a folder moves together with its manifest."""
+    return os.path.relpath(manifest, output) if isinstance(output, Path) else None
 
 
 def stamp(
@@ -26,8 +39,8 @@ def stamp(
     """The receipt's `batch`. `source` is the save's sighting, if that has been made."""
     source = source or contents.sight(save, whole=True)
     return {
-        "manifest": str(item.run.manifest),
-        "manifest_from_output": os.path.relpath(item.run.manifest, item.output),
+        "manifest": _without_its_path(item.run.manifest) if item.run.is_for_the_hub else str(item.run.manifest),
+        "manifest_from_output": _way_to(item.run.manifest, item.output),
         **item.placeholders,
         "source_fingerprint": save.fingerprint,
         "source_contents": source.contents,
@@ -77,14 +90,16 @@ def read(item: Item) -> Published | None:
     return read_at(item.output, item.run.manifest)
 
 
-def read_at(output: Path, reader: Path) -> Published | None:
+@caching()
+def read_at(output: Location, reader: Path) -> Published | None:
     file = storage.status(output / receipt.NAME)
     found = receipt.read(output) if file else None
     if not (file and found and found.batch):
         return None
     batch, manifest = found.batch, str(found.batch.get("manifest"))
-    own = manifest == str(reader) or (
-        batch.get("manifest_from_output") == os.path.relpath(reader, output) and _is_gone(Path(manifest))
+    way = _way_to(reader, output)
+    own = manifest in (str(reader), _without_its_path(reader)) or (
+        way is not None and batch.get("manifest_from_output") == way and _is_gone(Path(manifest))
     )
     saved_at, began = (batch.get(key) for key in ("source_saved_at", "began"))
     parts = batch.get("source_parts")
@@ -105,7 +120,7 @@ def read_at(output: Path, reader: Path) -> Published | None:
 
 def require_free(item: Item, published: Published | None) -> None:
     """Refuse an output that holds something, unless that is this manifest's own."""
-    if not (published and published.own) and storage.names(item.output):
+    if not (published and published.own) and not publisher_of(item.output).holds_only_leftovers():
         whose = f"was made by {published.manifest}" if published else "exists, and has no receipt of this manifest"
         raise Refusal(item.output, f"this output {whose}", "Move it away, or choose another `output`.")
 
@@ -125,11 +140,14 @@ class Damage:
         return f"the output is not as it was written ({found})" if found else ""
 
 
-def _damage(output: Path, published: Published) -> Damage:
+@caching()
+def _damage(output: Location, published: Published) -> Damage:
     def size(name: str) -> int | None:
         found = storage.status(named_by(output / receipt.NAME, name))
         return found.st_size if found and stat.S_ISREG(found.st_mode) else None
 
+    if isinstance(output, Url):
+        storage.names(output)  # one listing answers for all the files
     names = list(published.sizes)
     missing, cut_short, edited = list[str](), list[str](), list[str]()
     for name, now in zip(names, overlapped(size, names), strict=True):
@@ -141,8 +159,10 @@ def _damage(output: Path, published: Published) -> Damage:
     return Damage(tuple(missing), tuple(cut_short), tuple(edited))
 
 
-def set_aside(output: Path, damage: Damage, attempt: str) -> None:
+def set_aside(output: Location, damage: Damage, attempt: str) -> None:
     """Files that are cut short are not the ones that we wrote, so they are moved out of the way and not deleted."""
+    if isinstance(output, Url):  # no crash cuts an object short, so the job refuses it as edited
+        return
     place = output.with_name(f"{output.name}.kept-{attempt[:8]}")
     for name in damage.cut_short:
         storage.make_folder((place / name).parent)

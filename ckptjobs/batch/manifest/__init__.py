@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, get_args
@@ -17,9 +17,10 @@ from ckptjobs.batch.manifest.settings import Container, Keep, Range, Slurm, Veri
 from ckptjobs.batch.manifest.template import Template
 from ckptjobs.core import yaml_tree
 from ckptjobs.core.errors import Refusal, some
-from ckptjobs.core.options import BestOrFinal, JobOptions
+from ckptjobs.core.options import BestOrFinal, JobOptions, location
 from ckptjobs.core.yaml_tree import Node
 from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.location import Location, Url, located, normal, under
 
 VERSION = "1"
 MOST_RUNS = 2_000
@@ -52,7 +53,7 @@ class Variant:
     """By field, as they are written."""
     digest: str
     """Of what decides the output's bytes. A default that is spelt out, or a moved project, changes nothing."""
-    folders: Mapping[str, Path]
+    folders: Mapping[str, Location]
     """The inputs that the options name, such as the origin, as absolute paths."""
     uses_hub: bool
     placeless: str = ""
@@ -90,6 +91,10 @@ class Run:
         """It stands for every run that its `input` finds, and {run} is whatever the folder is called."""
         has_star = "*" in self.name or any("*" in literal for literal, _, _ in self.input.pieces)
         return has_star and self.input.uses("run") and not self.entry
+
+    @property
+    def is_for_the_hub(self) -> bool:
+        return self.output.scheme == "hf"
 
     def refuse(self, cause: str, fix: str) -> Refusal:
         return Node(None, self.manifest, self.line).refuse(cause, fix)
@@ -144,7 +149,7 @@ def _require_own_links(runs: Iterable[Run]) -> None:
     for run in runs:
         for degree in (variant.target_tp for variant in run.variants if run.link):
             assert run.link
-            place = os.path.normpath(run.link.fill({"run": run.name, "target_tp": degree}))
+            place = normal(located(run.link.fill({"run": run.name, "target_tp": degree})))
             if owners.setdefault(place, (run.name, degree)) != (run.name, degree):
                 fix = "Put {run} and {target_tp} into `link` until they differ."
                 raise run.refuse(f"the outputs of several runs or degrees would have one link, {place}", fix)
@@ -195,8 +200,8 @@ def _run(name: str, node: Node, defaults: Mapping[str, Node], slurm: Slurm, cont
         manifest=node.file,
         line=node.line,
         job=job,
-        input=Template.parse(keys["input"], keys["input"].path(), _PLACEHOLDERS[:2]),
-        output=Template.parse(keys["output"], keys["output"].path(), names),
+        input=Template.parse(keys["input"], _location(keys["input"]), _PLACEHOLDERS[:2]),
+        output=Template.parse(keys["output"], _location(keys["output"]), names),
         iterations=iterations,
         words=words,
         variants=variants,
@@ -208,7 +213,36 @@ def _run(name: str, node: Node, defaults: Mapping[str, Node], slurm: Slurm, cont
     )
     run = _watched(run, keys, names)
     _require_separate_outputs(run, keys)
-    return run
+    return _suited_to_its_store(run, keys, own)
+
+
+def _require_known(text: str) -> None:
+    storage.require_known(location(text))
+
+
+def _location(node: Node) -> str:
+    text = node.path(_require_known)
+    place = located(text)
+    if isinstance(place, Url) and re.search("[{*]", place.host):
+        raise node.refuse(f"the name {place.host} has a placeholder or a `*`", "Put those after the next slash.")
+    return text
+
+
+def _suited_to_its_store(run: Run, keys: Mapping[str, Node], own: Collection[str]) -> Run:
+    if run.link and run.link.scheme != run.output.scheme:
+        raise keys["link"].refuse("`link` and `output` are in different kinds of store", "Put `link` beside `output`.")
+    if not run.is_for_the_hub:
+        return run
+    unfit = {
+        "link": run.link,
+        "verify": run.verify,
+        "keep": run.keep and "keep" in own,
+        "after": any(word.uses("results") for word in run.after),
+    }
+    for key in (key for key, is_unfit in unfit.items() if is_unfit):
+        what = "{results}" if key == "after" else f"`{key}`"
+        raise keys[key].refuse(f"{what} does not apply to an output on the Hub", f"Remove it, or set `{key}: null`.")
+    return replace(run, keep=None, slurm=run.slurm.model_copy(update={"tasks": 1}))
 
 
 def _watched(run: Run, keys: Mapping[str, Node], names: tuple[str, ...]) -> Run:
@@ -218,7 +252,7 @@ def _watched(run: Run, keys: Mapping[str, Node], names: tuple[str, ...]) -> Run:
         run,
         on_failure=_command(keys["on_failure"], (*_PLACEHOLDERS, *_OF_AN_ALERT)) if "on_failure" in keys else (),
         max_age=_span(keys["max_age"]) if "max_age" in keys else None,
-        link=Template.parse(link, link.path(), of_a_link) if link else None,
+        link=Template.parse(link, _location(link), of_a_link) if link else None,
         finished=_truth(keys["finished"], "true or false") if "finished" in keys else False,
     )
 
@@ -348,8 +382,10 @@ def _variant(job: str, place: Node, fields: Mapping[str, Node]) -> Variant:
         value = getattr(typed, name)
         if name == "origin_hf_dir" and _is_hub_id(value, place.file):
             uses_hub = True
-        elif name == "origin_hf_dir" or isinstance(value, Path):
-            folders[stored(name)] = _beside(place.file, value)
+        elif name == "origin_hf_dir" or isinstance(value, Path | Url):
+            if "://" in str(value):
+                fields[name].path(_require_known)
+            folders[stored(name)] = under(place.file.parent, os.path.expanduser(str(value)))
     unusual = typed.model_dump(exclude_defaults=True).keys() - {"input_dir"}
     decisive = {stored(name): value for name, value in typed.recorded().items() if name in unusual}
     if "family" in folders and storage.is_file(folders["family"]):

@@ -4,13 +4,11 @@ A digest is an outline, which is quick and tells nearly all different folders ap
 they are the same: every weight file's checksum, or the CRC-32s that its writer stored.
 """
 
-import os
 import re
 import stat
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
@@ -20,6 +18,8 @@ from ckptjobs.core import exits
 from ckptjobs.engine import receipt
 from ckptjobs.formats import zip_sums
 from ckptjobs.hf.file_names import WEIGHT_SUFFIXES
+from ckptjobs.storage.location import Location, Url
+from ckptjobs.storage.objects import caching
 from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.save import Save
@@ -30,7 +30,7 @@ _SAMPLE = 16 << 10
 _DEEPEST = 4  # a universal checkpoint has TAG/zero/PARAMETER/fp32.pt
 _TAKE_WEIGHTS = {"fill_from_origin", "lora"}
 
-_Files = dict[str, tuple[Path, int]]
+_Files = dict[str, tuple[Location, int]]
 """Each file's name in its folder -> its path and size."""
 
 
@@ -97,7 +97,7 @@ def of_folders(variant: Variant) -> str:
     return digest(found) if all(found.values()) else ""
 
 
-def _of_folder(path: Path, whole: bool) -> str:
+def _of_folder(path: Location, whole: bool) -> str:
     return _digest(lambda: _files(path, lambda name: not name.startswith("."), lambda name: False), whole)
 
 
@@ -110,7 +110,7 @@ def _of_save(save: Save, whole: bool) -> str:
     return _digest(lambda: _files(save.folder, save.identifies, is_part), whole)
 
 
-def _files(path: Path, counts: Callable[[str], bool], enters: Callable[[str], bool], depth: int = 0) -> _Files:
+def _files(path: Location, counts: Callable[[str], bool], enters: Callable[[str], bool], depth: int = 0) -> _Files:
     names = storage.names(path)
     if not names:
         lone = storage.status(path)
@@ -119,7 +119,7 @@ def _files(path: Path, counts: Callable[[str], bool], enters: Callable[[str], bo
         return {}
 
     def entry(name: str) -> _Files:
-        found: os.stat_result | None = storage.status(path / name)
+        found = storage.status(path / name)
         if found and stat.S_ISDIR(found.st_mode) and depth < _DEEPEST and enters(name):
             return {f"{name}/{inner}": file for inner, file in _files(path / name, counts, enters, depth + 1).items()}
         return {name: (path / name, found.st_size)} if found and stat.S_ISREG(found.st_mode) and counts(name) else {}
@@ -127,6 +127,7 @@ def _files(path: Path, counts: Callable[[str], bool], enters: Callable[[str], bo
     return {name: file for files in overlapped(entry, names) for name, file in files.items()}
 
 
+@caching()
 def _digest(listing: Callable[[], _Files], whole: bool) -> str:
     """Empty if there is nothing to go by. A file that we may not read is for the job to refuse, should it need it."""
     try:
@@ -146,21 +147,24 @@ def holds_weights(name: str) -> bool:
     return name.rpartition(".")[2] in WEIGHT_SUFFIXES
 
 
-def _is_large(path: Path, size: int) -> bool:
+def _is_large(path: Location, size: int) -> bool:
     return size > _SMALL and holds_weights(path.name)
 
 
-def _samples(path: Path, size: int) -> tuple[int, str]:
+def _samples(path: Location, size: int) -> tuple[int, str]:
     if size <= _SMALL:
         return size, xxh3_128_hexdigest(storage.read_bytes(path, size))
     samples = (storage.read_bytes(path, _SAMPLE, start=start) for start in (0, size // 2, size - _SAMPLE))
     return size, xxh3_128_hexdigest(b"".join(samples))
 
 
-def _outline(file: tuple[Path, int]) -> tuple[int, str]:
+def _outline(file: tuple[Location, int]) -> tuple[int, str]:
     path, size = file
     return _samples(path, size) if size <= _SMALL or _is_large(path, size) else (size, receipt.file_checksum(path))
 
 
-def _checksum(path: Path) -> str:
+def _checksum(path: Location) -> str:
+    if isinstance(path, Url):  # its ETag stands for its content, and saves a download
+        found = storage.status(path)
+        return str(found and found.st_ino)
     return storage.retried(lambda: zip_sums.digest(path)) or receipt.file_checksum(path)

@@ -5,7 +5,6 @@ import stat
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from ckptjobs import jobs, storage
 from ckptjobs.batch.manifest import Run, Variant, digest, windows
@@ -13,6 +12,8 @@ from ckptjobs.core import exits
 from ckptjobs.core.cached import cached_property
 from ckptjobs.core.errors import Refusal
 from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.location import Location, Url, located, normal, under
+from ckptjobs.storage.objects import caching
 from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers import runs, trainer_state
 from ckptjobs.trainers.save import Save, order
@@ -50,20 +51,20 @@ class Item:
         return self.run.output.fill(self.placeholders)
 
     @cached_property
-    def output(self) -> Path:
-        return self.run.manifest.parent / self.spelt_output
+    def output(self) -> Location:
+        return under(self.run.manifest.parent, self.spelt_output)
 
     @property
-    def results(self) -> Path:
+    def results(self) -> Location:
         """Where evaluations write. ckptjobs never deletes it."""
         return self.output.with_name(f"{self.output.name}.results")
 
     @property
-    def link(self) -> Path | None:
-        return self.run.manifest.parent / self.run.link.fill(self.placeholders) if self.run.link else None
+    def link(self) -> Location | None:
+        return under(self.run.manifest.parent, self.run.link.fill(self.placeholders)) if self.run.link else None
 
     @property
-    def run_folder(self) -> Path:
+    def run_folder(self) -> Location:
         return input_root(self.run)
 
     def locate(self) -> Save | None:
@@ -100,35 +101,41 @@ def name_of(key: tuple[str, Iteration | None, int | None]) -> str:
     return run + ("" if iteration is None else f" {iteration}") + (f" tp{target_tp}" if target_tp else "")
 
 
-def _look(folder: Path) -> list[object]:
+def _look(folder: Location) -> list[object]:
     """Stored digests are made of this, so its form must stay."""
     try:
+        if isinstance(folder, Url):
+            with caching():
+                return [folder, {name: _look_at_file(folder / name) for name in storage.names(folder)}]
         paths = [folder] if storage.is_file(folder) else storage.retried(lambda: list(folder.iterdir()))
         return [folder, {path.name: _look_at_file(path) for path in paths}]
     except OSError as error:
         if not exits.is_the_users_to_mend(error):
             raise
         return [folder, error.errno]
+    except Refusal as refusal:
+        return [folder, refusal.cause]
 
 
-def _look_at_file(path: Path) -> tuple[int, int, int] | None:
+def _look_at_file(path: Location) -> tuple[int, int, int] | None:
     found = storage.status(path)
     return (found.st_size, found.st_mtime_ns, found.st_mode) if found and stat.S_ISREG(found.st_mode) else None
 
 
-def input_of(run: Run, iteration: Iteration = "release") -> Path:
-    return run.manifest.parent / run.input.fill({"run": run.name, "iteration": iteration})
+def input_of(run: Run, iteration: Iteration = "release") -> Location:
+    return under(run.manifest.parent, run.input.fill({"run": run.name, "iteration": iteration}))
 
 
-def input_root(run: Run) -> Path:
+def input_root(run: Run) -> Location:
     """The folder that holds all the run's saves."""
     if run.input.uses("iteration"):
         return run.input.parent(run.manifest.parent, {"run": run.name})
     return input_of(run)
 
 
-def _named(path: Path) -> Save | None:
+def _named(path: Location) -> Save | None:
     """The checkpoint in a folder that stands for one. Megatron's and SAT's have a tracker and an iteration inside."""
+    path = storage.followed(path)
     save = runs.at(path)
     if save.has_weights:
         return save
@@ -138,9 +145,10 @@ def _named(path: Path) -> Save | None:
     return save if storage.exists(path) else None
 
 
+@caching()
 def sources(run: Run) -> dict[Iteration, Save]:
     """The run's saves. A lone checkpoint with no number in its name counts as the iteration `release`."""
-    root = input_root(run)
+    root = storage.followed(input_root(run))
     if not storage.exists(root):
         hint = " A `*` finds runs only together with {run}." if "*" in str(root) else ""
         raise Refusal(root, "there is no such folder", f"Check the `input` of the run {run.name!r}.{hint}")
@@ -153,7 +161,7 @@ def sources(run: Run) -> dict[Iteration, Save]:
     if not saves or jobs.options_of(run.job).reads_a_model:
         lone = runs.at(root)
         if lone.finished or lone.iteration is not None:
-            iteration = runs.iteration_by_name(root)
+            iteration = runs.iteration_by_name(input_root(run))
             return {"release" if iteration is None else iteration: lone}
     return {save.iteration: save for save in saves if save.iteration is not None}
 
@@ -204,12 +212,12 @@ def admitted(run: Run, iterations: Iterable[Iteration]) -> list[Iteration]:
 def require_own_outputs(items: Collection[Item]) -> None:
     owners: dict[str, Item] = {}
     for item in items:
-        other = owners.setdefault(os.path.normpath(item.output), item)
+        other = owners.setdefault(normal(item.output), item)
         if other is not item:
             cause = f"the items {other} (line {other.run.line}) and {item} have one output, {item.output}"
             raise item.run.refuse(cause, "Put {run}, {iteration} and {target_tp} into `output` until they differ.")
     for folder, item in {os.path.dirname(output): item for output, item in owners.items()}.items():
-        above = [str(path) for path in (folder, *Path(folder).parents)]
+        above = [str(path) for path in (folder, *located(folder).parents)]
         outer = next((owners[path] for path in above if path in owners), None)
         if outer:
             cause = f"the output of {item} lies inside that of {outer} (line {outer.run.line}), {outer.output}"

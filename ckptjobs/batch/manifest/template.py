@@ -12,6 +12,7 @@ from typing_extensions import Self
 from ckptjobs import storage
 from ckptjobs.core.yaml_tree import Node
 from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.location import Location, Url, located, under
 
 _NUMBERS = ("iteration", "target_tp")
 
@@ -42,6 +43,12 @@ class Template:
     def placeholders(self) -> set[str]:
         return {name for _, name, _ in self.pieces if name}
 
+    @property
+    def scheme(self) -> str:
+        """Empty for a path in the file system."""
+        start = located(self.pieces[0][0]) if self.pieces else None
+        return start.scheme if isinstance(start, Url) else ""
+
     def uses(self, name: str) -> bool:
         return name in self.placeholders
 
@@ -58,13 +65,13 @@ class Template:
             text += literal + (format(value, spec) if isinstance(value, int) else str(value))
         return text
 
-    def _split(self, base: Path, values: Mapping[str, object]) -> tuple[Path, str]:
+    def _split(self, base: Path, values: Mapping[str, object]) -> tuple[Location, str]:
         """The folder that holds an entry for each iteration, and the entry's name with a NUL for the number."""
         before, _, after = self.fill({**values, "iteration": "\0"}).partition("\0")
         folder, start = os.path.split(before)
-        return base / folder, f"{start}\0{after.partition('/')[0]}"
+        return under(base, folder), f"{start}\0{after.partition('/')[0]}"
 
-    def parent(self, base: Path, values: Mapping[str, object]) -> Path:
+    def parent(self, base: Path, values: Mapping[str, object]) -> Location:
         return self._split(base, values)[0]
 
     def iterations(self, base: Path, values: Mapping[str, object]) -> list[Iteration]:

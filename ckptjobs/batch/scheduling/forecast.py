@@ -119,7 +119,10 @@ class Forecast:
         needed: Counter[int] = Counter()
         due = {row.item.key for row in self.due}
         for series in notices.series_of(self.survey.rows):
-            folder = next(filter(storage.exists, series[-1].item.output.parents))
+            output = series[-1].item.output
+            if not isinstance(output, Path):
+                continue
+            folder = next(filter(storage.exists, output.parents))
             device = storage.retried(folder.stat).st_dev
             places.setdefault(device, folder)
             needed[device] += self.sizes.get(series[0].item.series, 0) * _new_outputs(series, due)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 from ckptjobs import storage
 from ckptjobs.batch.ledger import Ledger, provenance
@@ -13,13 +12,15 @@ from ckptjobs.batch.status import item_states, link, retention
 from ckptjobs.batch.status.item_status import ItemStatus, Verdict
 from ckptjobs.batch.status.survey import Survey
 from ckptjobs.core.errors import NO_ROOM, Refusal, log
-from ckptjobs.engine import receipt, staging
+from ckptjobs.engine import receipt
+from ckptjobs.engine.publishers import publisher_of
 from ckptjobs.engine.replace import Audit, Entries
+from ckptjobs.storage.location import Location
 from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers.save import order
 
 
-def _inputs(survey: Survey) -> set[Path]:
+def _inputs(survey: Survey) -> set[Location]:
     """Every folder that some run of the manifest reads, and the folders above those. A chain looks after its own."""
     found = set()
     for run in (seen.run for seen in survey.runs.values()):
@@ -27,6 +28,7 @@ def _inputs(survey: Survey) -> set[Path]:
         upstream = survey.upstreams.get(run.name)
         if not (upstream and upstream.each) and storage.is_dir(items.input_root(run)):
             found |= {save.home for save in items.sources(run).values()}
+    found |= set(map(storage.followed, found))
     return {place for path in map(storage.real, found) for place in (path, *path.parents)}
 
 
@@ -38,7 +40,7 @@ def _going_on() -> Iterator[None]:
         log.warning("%s", error)
 
 
-def _spared(output: Path, why: str) -> Refusal:
+def _spared(output: Location, why: str) -> Refusal:
     fix = "Move your files out of it, or remove it yourself. An evaluation can write to {results}."
     return Refusal(output, f"`keep` does not delete this, because {why}", fix)
 
@@ -72,11 +74,11 @@ def _save_if_there_is_room(ledger: Ledger) -> None:
             raise
 
 
-def _delete(ledger: Ledger, row: ItemStatus, inputs: Callable[[], set[Path]]) -> bool:
+def _delete(ledger: Ledger, row: ItemStatus, inputs: Callable[[], set[Location]]) -> bool:
     """Delete the row's output, and say whether it had one. Leaving the work folder clears that too."""
     output, audit = row.item.output, Audit()
 
-    def deletable(folder: Path) -> Entries:
+    def deletable(folder: Location) -> Entries:
         written = receipt.read(folder, checked=True)
         if written is None:
             raise _spared(output, "it has no receipt")
@@ -88,7 +90,8 @@ def _delete(ledger: Ledger, row: ItemStatus, inputs: Callable[[], set[Path]]) ->
     if storage.is_link(output) or storage.real(output) in inputs() or link.leads_to(row.item):
         log.info("%s: `keep` leaves this, because it is a link, or a run reads it, or `link` leads to it", output)
         return False
-    with staging.staged(output, "prune") as stage:  # this puts back an output whose deletion was stopped early
+    with publisher_of(output).staged("prune") as stage:  # this puts back a folder whose deletion was stopped early
+        stage.discard_leftovers()
         published = provenance.read(row.item)
         if not (published and published.own) or row.published not in (published, None):
             return False
@@ -100,7 +103,7 @@ def _delete(ledger: Ledger, row: ItemStatus, inputs: Callable[[], set[Path]]) ->
     return True
 
 
-def _deleted(ledger: Ledger, row: ItemStatus, inputs: Callable[[], set[Path]]) -> ItemStatus:
+def _deleted(ledger: Ledger, row: ItemStatus, inputs: Callable[[], set[Location]]) -> ItemStatus:
     """The row afterwards. An output that cannot be deleted fails `status` from now on."""
     try:
         if _delete(ledger, row, inputs):
@@ -154,7 +157,7 @@ def _is_not_noted(row: ItemStatus) -> bool:
 def _has_leftovers(row: ItemStatus) -> bool:
     """If that cannot be told, clearing them away will say why."""
     try:
-        return storage.exists(staging.work_folder(row.item.output))
+        return publisher_of(row.item.output).has_work_left()
     except OSError:
         return True
 
@@ -166,9 +169,9 @@ def _is_history(row: ItemStatus, survey: Survey) -> bool:
     return row.state == "pruned" and not row.save and not is_listed and bool(survey.runs[run.name].saves)
 
 
-def _clear_leftovers(ledger: Ledger, row: ItemStatus, inputs: Callable[[], set[Path]]) -> None:
+def _clear_leftovers(ledger: Ledger, row: ItemStatus, inputs: Callable[[], set[Location]]) -> None:
     if row.state == "pruned":
         _delete(ledger, row, inputs)
     else:
-        with staging.staged(row.item.output, "prune"):
-            pass
+        with publisher_of(row.item.output).staged("prune") as stage:
+            stage.discard_leftovers()

@@ -10,6 +10,7 @@ from ckptjobs.batch.manifest.items import Key
 from ckptjobs.batch.manifest.template import Template
 from ckptjobs.batch.status.item_status import LIVE, ItemStatus
 from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.location import normal, under
 from ckptjobs.trainers import runs as training_runs
 from ckptjobs.trainers.save import order
 
@@ -29,7 +30,7 @@ class Upstream:
 
     def path(self, template: Template, iteration: int = _ANY) -> str:
         values = {"run": self.run.name, "iteration": iteration, "target_tp": self.target_tp}
-        return os.path.normpath(self.run.manifest.parent / template.fill(values))
+        return normal(under(self.run.manifest.parent, template.fill(values)))
 
 
 def _in_a_folder_of_outputs(path: str, by_folder: Mapping[str, list[Upstream]]) -> Upstream | None:
@@ -37,7 +38,7 @@ def _in_a_folder_of_outputs(path: str, by_folder: Mapping[str, list[Upstream]]) 
     writers = by_folder.get(path, [])
     if len(writers) == 1:
         (writer,) = writers
-        is_own_input = os.path.normpath(items.input_root(writer.run)) == path
+        is_own_input = normal(items.input_root(writer.run)) == path
         if not is_own_input and training_runs.iteration_of(os.path.basename(writer.path(writer.run.output))) == _ANY:
             return writer
     for writer in by_folder.get(os.path.dirname(path), []):
@@ -61,7 +62,7 @@ def upstreams(runs: Sequence[Run]) -> dict[str, Upstream]:
                 by_path[writer.path(run.link), False] = replace(writer, each=False)
     found = {}
     for run in runs:
-        path, is_pattern = os.path.normpath(items.input_of(run, _ANY)), run.input.uses("iteration")
+        path, is_pattern = normal(items.input_of(run, _ANY)), run.input.uses("iteration")
         upstream = by_path.get((path, is_pattern))
         if upstream is None and not is_pattern:
             upstream = _in_a_folder_of_outputs(path, by_folder)

@@ -1,11 +1,9 @@
 """A manifest's runs with their saves: those that it names, and those that an `input` with a `*` finds."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from ckptjobs import storage
 from ckptjobs.batch.ledger import Ledger
@@ -13,6 +11,7 @@ from ckptjobs.batch.manifest import Run, digest, items
 from ckptjobs.batch.status.item_status import Notice, Verdict
 from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.location import Location, Url, located, normal, under
 from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers.save import Save
 
@@ -40,7 +39,7 @@ def _look(run: Run) -> Seen:
         return Seen(run, {}, Verdict.of(error), _is_absent(items.input_root(run)))
 
 
-def _is_absent(path: Path) -> bool:
+def _is_absent(path: Location) -> bool:
     """Known to be, that is."""
     try:
         return not storage.exists(path)
@@ -81,7 +80,7 @@ def _found_by(entry: Run, ledger: Ledger, taken: list[Seen], troubles: list[Refu
             if _root(seen.run) not in roots:  # else the manifest has its own entry for this folder
                 rivals[match] = seen
     if not by_name and not troubles and not entry.finished:
-        where = entry.manifest.parent / entry.input.fill({"run": "{run}", "iteration": "{iteration}"})
+        where = under(entry.manifest.parent, entry.input.fill({"run": "{run}", "iteration": "{iteration}"}))
         troubles.append(
             Refusal(where, "no folder that holds a save matches this", f"Check the `input` of {entry.name!r}.")
         )
@@ -94,7 +93,7 @@ def _found_by(entry: Run, ledger: Ledger, taken: list[Seen], troubles: list[Refu
 
 
 def _root(run: Run) -> str:
-    return os.path.normpath(items.input_root(run))
+    return normal(items.input_root(run))
 
 
 def _owner(
@@ -123,25 +122,27 @@ def _is_text(path: str) -> bool:
 
 def _matches(entry: Run, troubles: list[Refusal | OSError]) -> list[_Match]:
     """One team's folder that cannot be listed does not hide the others'."""
-    parts = list(Path(entry.input.fill({"run": _NAME, "iteration": "0"})).parts)
+    pattern = located(entry.input.fill({"run": _NAME, "iteration": "0"}))
+    start = pattern.parents[-1] if isinstance(pattern, Url) else entry.manifest.parent
+    parts = pattern.key.split("/") if isinstance(pattern, Url) else list(pattern.parts)
     while "*" not in parts[-1] and _NAME not in parts[-1]:
         parts.pop()
 
-    def entered(place: tuple[Path, _Match], part: str) -> list[tuple[Path, _Match]]:
+    def entered(place: tuple[Location, _Match], part: str) -> list[tuple[Location, _Match]]:
         try:
             return list(_inside(*place, part))
         except OSError as error:
             troubles.append(error)
             return []
 
-    places: list[tuple[Path, _Match]] = [(entry.manifest.parent, ("", ()))]
+    places: list[tuple[Location, _Match]] = [(start, ("", ()))]
     for part in parts:
         found = overlapped(lambda place: entered(place, part), places)  # noqa: B023
         places = [place for inner in found for place in inner]
     return [match for _, match in places]
 
 
-def _inside(folder: Path, match: _Match, part: str) -> Iterator[tuple[Path, _Match]]:
+def _inside(folder: Location, match: _Match, part: str) -> Iterator[tuple[Location, _Match]]:
     """The folders in this one that a part of the pattern stands for. Hidden ones are nobody's runs."""
     name, stars = match
     signs = re.findall(f"[*{_NAME}]", part)

@@ -1,4 +1,4 @@
-"""`link`: a symbolic link to a run's newest output, which is switched in one step and never goes backwards."""
+"""`link`: a symbolic link or a pointer object to a run's newest output. It is switched in one step, never backwards."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from ckptjobs.batch.manifest.items import Item
 from ckptjobs.batch.status.item_status import ItemStatus
 from ckptjobs.core.errors import Refusal
 from ckptjobs.storage.claim import Claim
+from ckptjobs.storage.location import Location, Url, relative
 from ckptjobs.trainers.save import order
 
 _PATIENCE = 120
@@ -33,24 +34,31 @@ def newest(series: Sequence[ItemStatus]) -> ItemStatus | None:
     return staying[-1] if staying else current
 
 
-def _place(path: Path) -> Path:
+def _place(path: Location) -> Location:
     """The same for every spelling of a path. Its last name stays, link or not."""
     return storage.real(path.parent) / path.name
 
 
-def target(link: Path) -> Path | None:
-    if storage.is_link(link):
-        return _place(storage.link_target(link))
+def _leads_to(link: Location) -> Location | None:
+    if isinstance(link, Url):
+        named = storage.followed(link)
+        return None if named == link else named
+    return _place(storage.link_target(link)) if storage.is_link(link) else None
+
+
+def target(link: Location) -> Location | None:
+    if found := _leads_to(link):
+        return found
     if storage.exists(link):
         raise Refusal(link, "`link` names this, and it is no symbolic link", "Move it away, or choose another `link`.")
     return None
 
 
 def leads_to(item: Item) -> bool:
-    return item.link is not None and storage.is_link(item.link) and target(item.link) == _place(item.output)
+    return item.link is not None and _leads_to(item.link) == _place(item.output)
 
 
-def _item_at(like: Item, output: Path) -> Item | None:
+def _item_at(like: Item, output: Location) -> Item | None:
     """The item of the same series whose output this is, or was."""
     numbers = dict.fromkeys(map(int, re.findall("[0-9]{1,18}", str(output))))
     others = (replace(like, iteration=number) for number in reversed(numbers))
@@ -75,6 +83,17 @@ def is_behind(item: Item, rollback: Rollback) -> bool:
     return not (save and save.finished)
 
 
+def _switch(link: Path, target: str) -> None:
+    storage.make_folder(link.parent)
+    draft = link.with_name(f".{link.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        os.symlink(target, draft)
+        storage.rename(draft, link)
+    finally:
+        storage.remove_file(draft)
+    storage.flush_folder(link.parent)
+
+
 def advance(item: Item, rollback: Rollback, state: Path) -> bool:
     """Switch the link to this item if it is behind. Jobs that end together take turns."""
     link = item.link
@@ -82,12 +101,9 @@ def advance(item: Item, rollback: Rollback, state: Path) -> bool:
     with Claim(state / "links" / digest(item.series), link, patience=_PATIENCE):
         if not is_behind(item, rollback):
             return False
-        storage.make_folder(link.parent)
-        draft = link.with_name(f".{link.name}.{uuid.uuid4().hex[:8]}")
-        try:
-            os.symlink(os.path.relpath(_place(item.output), storage.real(link.parent)), draft)
-            storage.rename(draft, link)
-        finally:
-            storage.remove_file(draft)
-        storage.flush_folder(link.parent)
+        if isinstance(link, Url):
+            assert isinstance(item.output, Url)
+            storage.put_pointer(link, item.output)
+        else:
+            _switch(link, relative(_place(item.output), storage.real(link.parent)))
     return True

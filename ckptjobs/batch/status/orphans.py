@@ -1,18 +1,17 @@
 """Outputs that the manifest made and no longer names, as after a run is renamed. `keep` never deletes them."""
 
-import os
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
 from ckptjobs.batch.ledger import Ledger, Record, provenance
 from ckptjobs.batch.manifest import Run
 from ckptjobs.batch.manifest.items import Item
 from ckptjobs.core.errors import Refusal
+from ckptjobs.storage.location import Location, absolute, under
 from ckptjobs.storage.streams import overlapped
 
 
-def path_of(ledger: Ledger, record: Record) -> Path:
-    return Path(os.path.normpath(ledger.manifest.path.parent / record.output))
+def path_of(ledger: Ledger, record: Record) -> Location:
+    return absolute(under(ledger.manifest.path.parent, record.output))
 
 
 def let_go(ledger: Ledger, record: Record, runs: Sequence[Run]) -> None:
@@ -27,7 +26,7 @@ def has_moved(ledger: Ledger, record: Record, item: Item) -> bool:
     """Whether the item's `output` is another than the one that it was written to."""
     if record.output in ("", item.spelt_output) or record.open or not record.made_output:
         return False
-    return path_of(ledger, record) != Path(os.path.normpath(item.output))
+    return path_of(ledger, record) != absolute(item.output)
 
 
 def remaining(ledger: Ledger, named: Collection[str]) -> list[Record]:

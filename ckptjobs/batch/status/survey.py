@@ -1,6 +1,5 @@
 """The state of every item, from the sources, the receipts, the ledger and Slurm. No file is changed here."""
 
-import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +15,7 @@ from ckptjobs.batch.status.item_states import ItemFacts
 from ckptjobs.batch.status.item_status import LIVE, ItemStatus, Notice, State, Verdict
 from ckptjobs.core.errors import Refusal
 from ckptjobs.engine.receipt import Iteration
+from ckptjobs.storage.location import normal
 from ckptjobs.storage.streams import overlapped
 from ckptjobs.trainers.save import order
 
@@ -282,7 +282,7 @@ def _remember(survey: Survey) -> None:
             orphans.let_go(ledger, record, runs)
             if not _may_matter_again(record, seen):
                 del ledger.records[record.key]
-    named = {os.path.normpath(row.item.output) for row in survey.rows} if ledger.strays else set()
+    named = {normal(row.item.output) for row in survey.rows} if ledger.strays else set()
     survey.strays = orphans.remaining(ledger, named)
     _remember_wanted_saves(survey)
     _apply_skips(survey)

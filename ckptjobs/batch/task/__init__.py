@@ -29,7 +29,7 @@ from ckptjobs.batch.task import hooks
 from ckptjobs.batch.task.launch import PREEMPTED, Launch
 from ckptjobs.core import exits
 from ckptjobs.core.errors import Refusal, Stopped, log
-from ckptjobs.engine import staging
+from ckptjobs.engine.publishers import publisher_of
 from ckptjobs.storage.claim import Claim
 from ckptjobs.trainers.save import order
 
@@ -117,7 +117,7 @@ class Task(submitit.helpers.Checkpointable):
 
     def _convert(self) -> tuple[Ending, str]:
         item, attempt = self.item, self.record.attempt
-        staging.heal(storage.real(item.output))
+        publisher_of(storage.real(item.output)).heal()
         published = provenance.read(item)
         if published and published.attempt == attempt:
             return "done", ""
@@ -169,7 +169,7 @@ class Task(submitit.helpers.Checkpointable):
             )
 
         failure("was cut short").write(self._note)
-        if any(word.uses("results") for word in item.run.after):
+        if isinstance(item.results, Path) and any(word.uses("results") for word in item.run.after):
             storage.make_folder(item.results)
         how = hooks.call(words, self.item.run.manifest.parent)
         return failure(how) if how else done

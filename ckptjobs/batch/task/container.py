@@ -113,10 +113,11 @@ def require_image(container: Container) -> None:
         raise Refusal(container.image, f"{container.runtime} needs the image as a file, and there is none here", fix)
 
 
-def command(container: Container, mounted: Sequence[Mount], gpus: str | None) -> list[str]:
+def command(container: Container, mounted: Sequence[Mount], gpus: str | None, passed: Iterable[str] = ()) -> list[str]:
     """The words before the container's own command; for pyxis, these are flags of `srun`.
 
     `gpus` is None for none, `all`, or their numbers on this node.
+    `passed` are further variables that the container gets.
     """
     unfit = _UNFIT + (_UNFIT_FOR_PYXIS if container.runtime == "pyxis" else "")
     for path in (str(path) for mount in mounted for path in (mount.source, mount.target)):
@@ -131,7 +132,7 @@ def command(container: Container, mounted: Sequence[Mount], gpus: str | None) ->
         flags += ["--container-workdir=/", "--no-container-mount-home", "--no-container-entrypoint"]
         devices = [] if gpus else ["--export=ALL,NVIDIA_VISIBLE_DEVICES=void", "--container-env=NVIDIA_VISIBLE_DEVICES"]
         return [*flags, *devices, *container.args]
-    names = [name for name in _PASSED if "*" not in name]
+    names = [name for name in _PASSED if "*" not in name] + sorted(passed)
     names += sorted(name for name in os.environ for stem in _PASSED if "*" in stem and name.startswith(stem[:-1]))
     flags = ["--rm", "--network=host", "--ipc=host", "--entrypoint=", *(f"--volume={mount}" for mount in mounted)]
     if container.runtime == "podman":

@@ -6,7 +6,9 @@ import shutil
 import signal
 import socket
 import subprocess
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import submitit
@@ -19,6 +21,7 @@ from ckptjobs.batch.manifest.items import Item
 from ckptjobs.batch.task import container
 from ckptjobs.core import interpreter
 from ckptjobs.core.errors import Refusal
+from ckptjobs.storage.location import Location, Url, relative
 from ckptjobs.trainers.save import Save
 
 PREEMPTED = "Slurm stopped the conversion, as it does when it preempts a job"
@@ -37,6 +40,10 @@ def _hub_folders() -> dict[str, Path]:
     from huggingface_hub import constants
 
     return {name: storage.real(Path(getattr(constants, name))) for name in ("HF_HOME", "HF_HUB_CACHE")}
+
+
+def _on_disk(places: Iterable[Location]) -> list[Path]:
+    return [place for place in places if isinstance(place, Path)]
 
 
 def _linked_files(folder: Path) -> list[Path]:
@@ -65,7 +72,8 @@ class Launch:
             raise Refusal(box.runtime, f"this container runtime is not on PATH on {socket.gethostname()}", fix)
         words = [*self._python(), "-u", "-m", "ckptjobs.batch.worker", self._order().text()]
         reports: dict[Ending, str] = {}
-        with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as child:
+        environment = os.environ | self._credentials[1]
+        with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=environment) as child:
             try:
                 for line in child.stdout or ():
                     text = line.decode(errors="replace")
@@ -97,12 +105,32 @@ class Launch:
         return self._ranks > 1 or bool(box and box.runtime == "pyxis")
 
     @property
-    def _home(self) -> Path:
+    def _home(self) -> Location:
         """The save's folder. Its last names stay as they are, link or not, because they tell the iteration."""
+        home, root = self.save.home, self.save.root
         if not self.item.run.container:
-            return self.save.home
-        home, root = Path(os.path.abspath(self.save.home)), self.save.root
-        return storage.real(root) / home.relative_to(os.path.abspath(root)) if root else storage.real(self.save.home)
+            return home
+        return storage.real(root) / relative(home, root) if root else storage.real(home)
+
+    @property
+    def _uses_hub(self) -> bool:
+        return self.item.variant.uses_hub or any(url.scheme == "hf" for url in self._urls)
+
+    @property
+    def _urls(self) -> list[Url]:
+        places = (self.save.home, self.item.output, *self.item.variant.folders.values())
+        return [place for place in places if isinstance(place, Url)]
+
+    @cached_property
+    def _credentials(self) -> tuple[dict[str, Path], dict[str, str]]:
+        """For a container: files by their variables, and variables. The latter must stay off every command line."""
+        files: dict[str, Path] = {}
+        variables: dict[str, str] = {}
+        for url in {url.scheme: url for url in self._urls}.values() if self.item.run.container else ():
+            own_files, own_variables = storage.store_of(url).credentials()
+            files |= {name: storage.real(path) for name, path in own_files.items() if storage.is_file(path)}
+            variables |= own_variables
+        return files, variables
 
     def _order(self) -> worker.Order:
         item, run = self.item, self.item.run
@@ -126,7 +154,8 @@ class Launch:
 
     def _environment(self) -> dict[str, str]:
         run = self.item.run
-        values: dict[str, object] = {**_hub_folders()} if run.container and self.item.variant.uses_hub else {}
+        values: dict[str, object] = {**_hub_folders()} if run.container and self._uses_hub else {}
+        values |= self._credentials[0]
         if self._ranks > 1:
             with socket.socket() as probe:  # we are on the job's first node, as rank 0 will be
                 probe.bind(("", 0))
@@ -144,13 +173,14 @@ class Launch:
             words.append(f"--cpus-per-task={item.run.slurm.cpus}")  # srun does not inherit this
         if not box:
             return [*words, *interpreter.PYTHON]
-        read = [self._home, *map(storage.real, item.variant.folders.values())]
-        written = [storage.real(item.output).parent, *(_hub_folders().values() if item.variant.uses_hub else ())]
+        files, variables = self._credentials
+        read = _on_disk([self._home, *map(storage.real, item.variant.folders.values())])
+        written = _on_disk([storage.real(item.output).parent, *(_hub_folders().values() if self._uses_hub else ())])
         for folder in written:
             storage.make_folder(folder)
-        run_files = [storage.real(root), *_linked_files(storage.real(root))] if root else []
-        mounts = container.mounts([*run_files, *read], read, written)
-        return [*words, *container.command(box, mounts, self._gpus()), "python", "-I"]
+        run_files = [storage.real(root), *_linked_files(storage.real(root))] if isinstance(root, Path) else []
+        mounts = container.mounts([*run_files, *read, *files.values()], read, written)
+        return [*words, *container.command(box, mounts, self._gpus(), variables.keys()), "python", "-I"]
 
     def _gpus(self) -> str | None:
         if self.on_slurm:
