@@ -39,6 +39,7 @@ $(VENV)/.tests: $(VENV)/.product
 $(VENV)/.trainers: $(VENV)/.tests
 	$(PIP) deepspeed einops torchao compressed-tensors
 	$(PIP) --no-deps megatron-core ai2-olmo-core dataclass-extensions torchtune llmcompressor
+	$(PIP) --no-deps torchtitan spmd_types torch_remat torch_checkpointing
 	touch $@
 
 # The tests of buckets start a real MinIO on loopback, and the benchmark races s5cmd.

@@ -1,6 +1,6 @@
 """A pickled `DTensor` or `ShardedTensor`: which boxes of the whole tensor one rank's file holds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, product
 from math import prod
 from typing import Any, NamedTuple
@@ -27,6 +27,15 @@ class Held(NamedTuple):
     shape: Shape
     """Of the whole tensor."""
     tiles: list[Tile]
+
+
+class Placement(NamedTuple):
+    """How a tensor lies along one axis of a device mesh."""
+
+    kind: str
+    fields: Mapping[str, Any]
+    ranks: int
+    rank: int
 
 
 def _chunk(runs: Runs, count: int, index: int) -> Runs:
@@ -71,15 +80,24 @@ def _dtensor_tiles(state: Any, shape: Shape, name: str, file: SourceFile) -> lis
         return []
     sizes = checked_shape(_mesh_shape(mesh), file, "shape")
     coordinates = checked_shape(mesh["_coordinate_on_dim"], file, "offsets")
+    placements = [
+        Placement(name_of(placement).removeprefix("_"), attributes(placement), ranks, rank)
+        for placement, ranks, rank in zip(spec["placements"], sizes, coordinates, strict=True)
+    ]
+    return tiles_of(local, shape, placements, name, file)
+
+
+def tiles_of(local: Lazy, shape: Shape, placements: Sequence[Placement], name: str, file: SourceFile) -> list[Tile]:
+    """Where one rank's shard lies in the whole tensor. Fields that make no sense raise what Python does for them."""
     axes = [[range(size)] for size in shape]
-    for placement, ranks, rank in zip(spec["placements"], sizes, coordinates, strict=True):
-        if name_of(placement) in ("Shard", "_StridedShard"):
-            axis, split_factor = attributes(placement)["dim"], attributes(placement).get("split_factor", 1)
+    for kind, fields, ranks, rank in placements:
+        if kind in ("Shard", "StridedShard"):
+            axis, split_factor = fields["dim"], fields.get("split_factor", 1)
             if not (0 < split_factor <= _MOST_RUNS and rank < ranks <= limits.RANKS):
                 raise ValueError
             axes[axis] = shard_of(axes[axis], ranks, rank, split_factor)
-        elif name_of(placement) != "Replicate":
-            cause = f"{name} has the placement {name_of(placement)[:100]}, which we do not know"
+        elif kind != "Replicate":
+            cause = f"{name} has the placement {kind[:100]}, which we do not know"
             raise Refusal(file.path, cause, "Save the model with torch.distributed.checkpoint.")
         if prod(map(len, axes)) > _MOST_RUNS:
             raise ValueError

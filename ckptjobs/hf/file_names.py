@@ -54,7 +54,7 @@ SAME_MODEL = _any_of(
 """Of the weight files, those that hold the model itself: whole, or in a trainer's shards."""
 SAME_MODEL_FOLDER = _any_of(
     r"original|onnx|openvino|coreml|metal|gguf",
-    r"huggingface|lora_adapter|zero|pytorch_model(_fsdp_[0-9]+|_[0-9]+)?|mp_rank_\w+",
+    r"huggingface|lora_adapter|sharded|zero|pytorch_model(_fsdp_[0-9]+|_[0-9]+)?|mp_rank_\w+",
 )
 TORCH_WEIGHTS = _any_of(r".*\.(safetensors|bin|pt|pth|ckpt|distcp)")
 """Only other frameworks read the remaining weight files, which are exports of the model."""

@@ -1,4 +1,4 @@
-"""Move a training run with Adam's state to other parallel degrees, or between Megatron, FSDP and DeepSpeed."""
+"""Move a training run with its optimizer to other parallel degrees, or between Megatron, FSDP and DeepSpeed."""
 
 from collections.abc import Mapping
 
@@ -26,11 +26,11 @@ class Options(MegatronDegrees, PrintingFlags, WithOptimizer, WithOrigin):
     output_dir: Folder
     """Where the checkpoint goes that the run resumes from."""
     to: RunTarget | None = None
-    """Which trainer will resume: megatron, or dcp for FSDP. The default is megatron for a Megatron run or with one of
-    Megatron's options, and else dcp."""
+    """Which trainer will resume: megatron, deepspeed, or dcp for FSDP. The default is megatron for a Megatron run or
+    with one of Megatron's options, and else dcp."""
     origin_hf_dir: ModelName | None = None
     """The Hugging Face model that training began from: a folder or a Hub id. The default is the config that the trainer
-    saved beside the weights. From Megatron to Megatron none is needed."""
+    saved beside the weights. Within Megatron or DeepSpeed none is needed."""
     prefix: str | None = None
     """What the model's names begin with in an FSDP checkpoint. The default is the prefix that matches the origin."""
     vocab_size: PositiveInt | None = None
@@ -40,7 +40,7 @@ class Options(MegatronDegrees, PrintingFlags, WithOptimizer, WithOrigin):
 
     @classmethod
     def takes_target_tp(cls, given: Mapping[str, object]) -> bool:
-        return str(given.get("to")).lower() != "dcp"
+        return str(given.get("to")).lower() not in ("dcp", "deepspeed")
 
     @model_validator(mode="after")
     def _suits_the_target(self) -> Self:
@@ -52,8 +52,7 @@ class Options(MegatronDegrees, PrintingFlags, WithOptimizer, WithOrigin):
 def plan(options: Options) -> Plan:
     conversion = Conversion.of_job(options, optimizer=True)
     trainer, checkpoint = sources.open_input(conversion)
-    names = checkpoint.files.saved_names() if isinstance(checkpoint, MegatronCheckpoint) else checkpoint.state.weights
-    if any(".lora_" in name for name in names):
+    if checkpoint.has_lora:
         fix = "Take the weights alone with `ckptjobs convert --lora`."
         raise Refusal(checkpoint.save.folder, "it trains LoRA weights, whose optimizer we do not move", fix)
     suits_megatron = isinstance(checkpoint, MegatronCheckpoint) or options.given(MEGATRON_CHECKPOINT.options)

@@ -62,9 +62,10 @@ def _averaged(
 def _require_suitable(
     conversion: Conversion, among: Sequence[Trainer], trainer: Trainer, checkpoint: Checkpoint, target: Target
 ) -> None:
-    if trainer.job != "convert":
-        cause = f"this checkpoint is {trainer.name}'s, which has no Hugging Face names to convert it through"
-        raise Refusal(checkpoint.save.folder, cause, f"Use `ckptjobs {trainer.job}`.")
+    job = trainer.job_for(checkpoint.save)
+    if job != "convert":
+        cause = f"this checkpoint is {trainer.name}'s, and we know no Hugging Face names for its model"
+        raise Refusal(checkpoint.save.folder, cause, f"Use `ckptjobs {job}`.")
     suitable = target.options.union(*(one.options for one in among))
     for_others = {name for other in registry.TRAINERS for name in other.options} - suitable
     fix = "Leave it out. --target-prefix is for the output's names." if conversion.prefix else "Leave it out."

@@ -26,7 +26,7 @@ from ckptjobs.storage.location import Location
 from ckptjobs.storage.sources import SourceFile, parse_json, read_json, watching
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.agreement import dotted
-from ckptjobs.trainers.save import Save
+from ckptjobs.trainers.trainer import Checkpoint
 
 _DEEPEST = 3
 _LLAVAS = ("non_lora_trainables.bin", "mm_projector.bin")
@@ -45,11 +45,13 @@ class Choice:
     """None where the output has no place for them."""
 
 
-def of_save(save: Save, surroundings: Sequence[Location], choice: Choice) -> dict[str, Location]:
+def of_save(checkpoint: Checkpoint, choice: Choice) -> dict[str, Location]:
     """The weight files of a save that go out as they are, each with the other files of its subfolder."""
+    save, surroundings = checkpoint.save, checkpoint.surroundings
+    known_places = {save.folder, save.home, *surroundings, *(save.folder / name for name in checkpoint.own_entries)}
     found: dict[str, Location] = {}
     for home in () if save.is_file else dict.fromkeys([save.folder, save.home, *surroundings]):
-        names = [name for name in storage.names(home) if home / name not in (save.folder, save.home, *surroundings)]
+        names = [name for name in storage.names(home) if home / name not in known_places]
         known = [*filter(HEADS.fullmatch, names), *_module_files(home, names)]
         others = _weights(home, "", names, choice) if home in (save.folder, save.home) else ()
         found = _carried(home, known, [name for name in others if name not in known], choice) | found

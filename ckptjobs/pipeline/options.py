@@ -123,6 +123,8 @@ class FromStateDict(JobOptions):
 
     prefix: str | None = None
     """What the model's names begin with in the checkpoint. The default is the prefix that matches the origin."""
+    ema: str | None = None
+    """Take this of torchtitan's moving averages in place of the weights, such as decay_0p999."""
     lora: Literal["adapter", "merge"] | None = None
     """Write LoRA weights as an `adapter` that peft loads, or `merge` them. The default refuses them."""
     lora_alpha: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
@@ -247,6 +249,7 @@ class Conversion(ToAnyTarget, WithOptimizer, Averaging):
             model_type=None if self.model_type == "GPT" else self.model_type,  # as Megatron's own converter is told
             tokenizer=self.tokenizer,
             optimizer=self.optimizer,
+            ema=self.ema,
         )
 
     def refuse_any_of(self, names: Iterable[str], why: str, fix: str) -> None:

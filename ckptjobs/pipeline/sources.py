@@ -27,6 +27,7 @@ from ckptjobs.storage.location import Location
 from ckptjobs.trainers import runs
 from ckptjobs.trainers.deepspeed import tags
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE, ModelCheckpoint
+from ckptjobs.trainers.megatron.trainer import MegatronCheckpoint
 from ckptjobs.trainers.trainer import Checkpoint, Selection, Trainer
 
 if TYPE_CHECKING:
@@ -131,7 +132,7 @@ def _origin(checkpoint: Checkpoint, conversion: Conversion, selection: Selection
 
 
 def _adapter_base(checkpoint: Checkpoint, run: RunFiles, choice: LoraChoice) -> AdapterBase | None:
-    if checkpoint.format != "peft" and not choice.mode:
+    if isinstance(checkpoint, MegatronCheckpoint) or (checkpoint.format != "peft" and not choice.mode):
         return None
     tensors = checkpoint.state.weights
     choice.require_mode(lora.found_in(tensors), checkpoint.save.folder)
@@ -158,7 +159,7 @@ def _require_no_rival(origin: ModelFolder, selection: Selection) -> None:
 def _carried(
     checkpoint: Checkpoint, origin: Origin, choice: extra_weights.Choice, lora_mode: str | None
 ) -> dict[str, Location]:
-    own = extra_weights.of_save(checkpoint.save, checkpoint.surroundings, choice)
+    own = extra_weights.of_save(checkpoint, choice)
     is_the_saves = origin.model.is_saved_by_trainer or origin.folder == checkpoint.save.folder
     if is_the_saves or choice.carry is None or lora_mode == "adapter":
         return own

@@ -18,6 +18,7 @@ class Target(ABC):
     is_served: bool = False
     """It can hold quantised weights, an adapter, and files beside the model. A trainer's checkpoint cannot."""
     takes_optimizer: bool = False
+    takes_weights_alone: bool = True
 
     def reshard(self, checkpoint: Checkpoint, conversion: Conversion) -> Plan | None:
         """A plan that keeps the trainer's own names, if the checkpoint is in this format already."""

@@ -1,19 +1,21 @@
 """Laying out a model as a DCP folder, under the names that it has in memory."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from ckptjobs.core.errors import natural, some
+from ckptjobs.core.errors import natural
 from ckptjobs.engine.plan import Plan, Unit, alone
 from ckptjobs.formats import dcp_writer
 from ckptjobs.hf.weights import loading
 from ckptjobs.models.training import adam
-from ckptjobs.models.training.adam import MOMENTS, Group, Optimizer
+from ckptjobs.models.training.adam import MOMENTS, MOMENTUM, Group, Optimizer
 from ckptjobs.pipeline.model import TrainedModel
 from ckptjobs.pipeline.options import Conversion
 from ckptjobs.pipeline.target import Target
+from ckptjobs.targets.parameters import Parameters
 from ckptjobs.tensors.dtypes import FLOAT32
 from ckptjobs.tensors.lazy import Held, Lazy
 
@@ -25,7 +27,7 @@ _ADAMW |= {"fused": None}
 """`dcp.load` wants every key that the live optimizer's groups have."""
 
 _RESUMING = """\
-Resume with torch.optim.{adam}, built with {groups}, and then:
+Resume with {optimizer}, and then:
   state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
   dcp.load(state, checkpoint_id={folder!r})
   set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])"""
@@ -48,38 +50,25 @@ def _weights_alone(model: TrainedModel, prefix: str) -> Plan:
 
 def _with_optimizer(model: TrainedModel, folder: str, allow_changes: bool) -> Plan:
     """`model` and `optimizer` as `get_state_dict` gives them. Under FSDP the weights are the masters."""
-    state = model.state.rearranged(lambda tensors: loading.in_memory(tensors, model.origin, model.dropped))
-    optimizer = state.optimizer
-    assert optimizer is not None
-    groups = {name: optimizer.groups_of(name) for name in sorted(state.weights, key=natural)}
-    trained = {name: group for name, found in groups.items() for group in found[:1] if group}
-    built, copies = loading.parameters(model.state.weights, model.origin)
-    members = {
-        group: [name for name in trained if name in built and trained[name] is group] for group in optimizer.groups
-    }
-
-    saved: dict[Keys, Any] = {}
-    for name in groups:
-        saved["model", name] = optimizer.slots["master"][name] if name in trained else state.weights[name]
-    saved |= _optimizer_state(optimizer, members)
-
-    changes = list(optimizer.guesses)
-    if mixed := [name for name, found in groups.items() if len(set(map(_behaviour, found))) > 1]:
-        changes.append(f"the groups of the parts of {some(mixed, 3)} (each is one parameter here, in the first)")
-    if unbuilt := [name for name in trained if name not in built and name not in copies]:
-        changes.append(f"the moments of {some(unbuilt, 3)}, which are no parameters in transformers")
-    adam.require_no_changes(changes, model.source.path, allow_changes)
-    left_behind = [*adam.NEVER_CARRIED, "the learning-rate schedule", *optimizer.left_behind, *changes]
-    frozen = [name for name in groups if name in built and name not in trained]
-    has_l2 = any(group.weight_decay and not group.decoupled for group in members)  # AdamW would decouple it on loading
-    resuming = _RESUMING.format(adam="Adam" if has_l2 else "AdamW", groups=_described(members, frozen), folder=folder)
+    parameters = Parameters.of_model(model)
+    optimizer = parameters.optimizer
+    saved: dict[Keys, Any] = {("model", name): tensor for name, tensor in parameters.weights.items()}
+    saved |= _optimizer_state(optimizer, parameters.members)
+    adam.require_no_changes(parameters.changes, model.source.path, allow_changes)
+    left_behind = [*adam.NEVER_CARRIED, "the learning-rate schedule", *optimizer.left_behind, *parameters.changes]
+    resuming = _RESUMING.format(optimizer=_described(parameters), folder=folder)
     details = {**model.details, **adam.account(optimizer, left_behind, resuming)}
     advice = f"{adam.report(optimizer, left_behind)}\n{resuming}"
     return Plan(model.source, _units(saved), [dcp_writer.FILES], [model.origin.folder], details, advice)
 
 
-def _behaviour(group: Group | None) -> object:
-    return group and (*group.settings.values(), group.initial_lr, group.decoupled)
+def _described(parameters: Parameters) -> str:
+    """`get_state_dict` takes a list of optimizers, and numbers their groups through."""
+    each = [
+        f"torch.optim.{'Muon' if is_muon else parameters.adam}, built with {parameters.described(list(groups))}"
+        for is_muon, groups in groupby(parameters.members, key=lambda group: bool(group.muon))
+    ]
+    return each[0] if len(each) == 1 else f"a list of optimizers: {'; then '.join(each)}"
 
 
 def _optimizer_state(optimizer: Optimizer, members: Mapping[Group, Sequence[str]]) -> dict[Keys, Any]:
@@ -87,22 +76,15 @@ def _optimizer_state(optimizer: Optimizer, members: Mapping[Group, Sequence[str]
     step = Held(np.array(optimizer.step, np.float32), FLOAT32)
     for number, (group, names) in enumerate(members.items()):
         for name in names:
-            saved["optimizer", "state", name, "step"] = step
-            saved |= {("optimizer", "state", name, moment): optimizer.slots[moment][name] for moment in MOMENTS}
-        entries = {**_ADAMW, "param_names": names, **group.others, **group.settings, "initial_lr": group.initial_lr}
-        entries |= {"decoupled_weight_decay": group.decoupled, "params": names}
+            moments = {moment: optimizer.slots[moment][name] for moment in MOMENTS}
+            state = {MOMENTUM: moments["exp_avg"]} if group.muon else {"step": step, **moments}
+            saved |= {("optimizer", "state", name, key): value for key, value in state.items()}
+        entries = {"param_names": names, **group.others, **group.settings, "initial_lr": group.initial_lr}
+        if not group.muon:
+            entries = {**_ADAMW, **entries, "decoupled_weight_decay": group.decoupled}
+        entries["params"] = names
         saved |= {("optimizer", "param_groups", number, key): value for key, value in entries.items()}
     return saved
-
-
-def _described(members: Mapping[Group, Sequence[str]], frozen: Sequence[str]) -> str:
-    without = f", with {some(frozen, 3)} frozen" if frozen else ""
-    if len(members) == 1:
-        return f"one parameter group{without}"
-    each = [
-        f"{len(names)} with weight decay {group.weight_decay:g} ({some(names, 1)})" for group, names in members.items()
-    ]
-    return f"its parameters in these groups, in this order: {'; '.join(each)}{without}"
 
 
 class Dcp(Target):

@@ -8,15 +8,22 @@ from ckptjobs.core.errors import Refusal
 from ckptjobs.core.options import JobOptions, flag
 from ckptjobs.pipeline.target import Target
 from ckptjobs.targets.dcp import DCP
+from ckptjobs.targets.deepspeed import UNIVERSAL_CHECKPOINT
 from ckptjobs.targets.huggingface import HUGGING_FACE_FOLDER
 from ckptjobs.targets.megatron.target import MEGATRON_CHECKPOINT
 from ckptjobs.trainers.registry import TRAINERS
 
-TARGETS: dict[str, Target] = {target.name: target for target in (HUGGING_FACE_FOLDER, MEGATRON_CHECKPOINT, DCP)}
+TARGETS: dict[str, Target] = {
+    target.name: target for target in (HUGGING_FACE_FOLDER, MEGATRON_CHECKPOINT, DCP, UNIVERSAL_CHECKPOINT)
+}
 
 
 def _one_of(name: str, *, with_optimizer: bool) -> str:
-    names = [key for key, target in TARGETS.items() if target.takes_optimizer or not with_optimizer]
+    names = [
+        key
+        for key, target in TARGETS.items()
+        if (target.takes_optimizer if with_optimizer else target.takes_weights_alone)
+    ]
     if name.lower() not in names:
         raise ValueError(f"the targets are {', '.join(names)}")
     return name.lower()

@@ -39,7 +39,7 @@ class Options(options.Options):
 
 def _convert_flags(trainer: Trainer, checkpoint: Checkpoint, names: Collection[str]) -> list[str]:
     origin = [] if compare_configs.saved_model(checkpoint.surroundings) else ["--origin-hf-dir", "ORIGIN"]
-    if not lora.has_factors(names):
+    if not checkpoint.has_lora:
         return origin or (["--to", "dcp"] if trainer is HUGGING_FACE else [])
     config = adapter_config.locate(checkpoint.surroundings, lora.adapter_names(names))
     if config and read_json(config).get("base_model_name_or_path"):
@@ -50,9 +50,10 @@ def _convert_flags(trainer: Trainer, checkpoint: Checkpoint, names: Collection[s
 
 
 def _command(trainer: Trainer, checkpoint: Checkpoint, names: Collection[str], chosen: Options) -> str:
-    words = ["ckptjobs", trainer.job, "--input-dir", str(chosen.path), "--output-dir", "OUT"]
-    if trainer.job != "convert":
-        words += ["--target-tp", "N"] if jobs.options_of(trainer.job).takes_target_tp({}) else []
+    job = trainer.job_for(checkpoint.save)
+    words = ["ckptjobs", job, "--input-dir", str(chosen.path), "--output-dir", "OUT"]
+    if job != "convert":
+        words += ["--target-tp", "N"] if jobs.options_of(job).takes_target_tp({}) else []
     else:
         words += _convert_flags(trainer, checkpoint, names)
     if chosen.iteration is not None:
@@ -66,7 +67,8 @@ def _optimizer(checkpoint: Checkpoint) -> dict[str, Any]:
         optimizer = checkpoint.read_optimizer()
     except Refusal as refusal:
         return {"movable": False, "why": refusal.cause}
-    return {"movable": True, "form": optimizer.form, "step": optimizer.step, "groups": len(optimizer.groups)}
+    form = f"{optimizer.form}, with Muon" if optimizer.has_muon else optimizer.form
+    return {"movable": True, "form": form, "step": optimizer.step, "groups": len(optimizer.groups)}
 
 
 def _optimizer_row(facts: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ckptjobs.core.errors import Refusal, some
+from ckptjobs.trainers import entry_points
 from ckptjobs.trainers.deepspeed.trainer import DEEPSPEED
 from ckptjobs.trainers.fsdp.trainer import FSDP
 from ckptjobs.trainers.huggingface.trainer import HUGGING_FACE
@@ -10,11 +11,16 @@ from ckptjobs.trainers.megatron.trainer import MEGATRON
 from ckptjobs.trainers.megatron_llm.trainer import MEGATRON_LLM
 from ckptjobs.trainers.sat.trainer import SAT
 from ckptjobs.trainers.save import Save
+from ckptjobs.trainers.torch_checkpointing.trainer import TORCH_CHECKPOINTING
 from ckptjobs.trainers.torch_save import TORCH_SAVE
 from ckptjobs.trainers.trainer import Trainer
 
-TRAINERS: list[Trainer] = [DEEPSPEED, SAT, MEGATRON, MEGATRON_LLM, FSDP, HUGGING_FACE, TORCH_SAVE]
-"""The first that recognises a save has it. Other trainers leave the last two's files beside their own."""
+TRAINERS: list[Trainer] = [
+    *entry_points.installed(),
+    *(DEEPSPEED, SAT, MEGATRON, MEGATRON_LLM, FSDP),
+    *(HUGGING_FACE, TORCH_CHECKPOINTING, TORCH_SAVE),
+]
+"""The first that recognises a save has it. Other trainers leave files like the last three's beside their own."""
 
 
 def detect(save: Save) -> Trainer | None:
@@ -29,7 +35,7 @@ def trainer_of(save: Save, accepted: Sequence[Trainer] = ()) -> Trainer:
     found = detect(save)
     if found and accepted:
         cause = f"this checkpoint is {found.name}'s, and this job reads {accepted[0].name}'s"
-        raise Refusal(save.folder, cause, f"Use `ckptjobs {found.job}`.")
+        raise Refusal(save.folder, cause, f"Use `ckptjobs {found.job_for(save)}`.")
     if found:
         return found
     if accepted:

@@ -1,7 +1,7 @@
 """What ckptjobs asks of a trainer. docs/adding-a-trainer.md walks through writing one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -14,12 +14,14 @@ from ckptjobs.hf.origin import Origin
 from ckptjobs.hf.run_files import RunFiles
 from ckptjobs.hf.weights import matching, prefixes, vocabulary
 from ckptjobs.hf.weights.matching import Found
+from ckptjobs.models import lora
 from ckptjobs.models.family import Family
 from ckptjobs.models.training.adam import WEIGHTS_ALONE, Optimizer
 from ckptjobs.models.training.state import State
 from ckptjobs.storage.location import Location
 from ckptjobs.tensors.lazy import Lazy
-from ckptjobs.trainers import olmo_settings, own_names
+from ckptjobs.trainers import ema
+from ckptjobs.trainers.own_names import olmo_settings, renaming
 from ckptjobs.trainers.save import Save
 
 
@@ -54,6 +56,7 @@ class Selection:
     model_type: str | None = None
     tokenizer: Location | None = None
     optimizer: bool = False
+    ema: str | None = None
 
 
 class Checkpoint:
@@ -63,6 +66,8 @@ class Checkpoint:
         self.save, self.format = save, format
         self.surroundings = save.surroundings
         """Where the trainer may have left a config, a tokenizer or an adapter's settings."""
+        self.own_entries: Collection[str] = ()
+        """Files and folders of the save that the reader knows, which are therefore no weights beside the model."""
         self._state = state
 
     @property
@@ -75,6 +80,10 @@ class Checkpoint:
     def _read_state(self) -> State:
         """For a subclass that gives no state at first, because `format` and its own facts cost less to find."""
         raise NotImplementedError
+
+    @property
+    def has_lora(self) -> bool:
+        return lora.has_factors(self.state.weights)
 
     def read_optimizer(self) -> Optimizer:
         """Adam's state under the names of `state.weights`, from headers. Refused if there is none that can be moved."""
@@ -101,12 +110,13 @@ class Checkpoint:
 
     def find_model(self, origin: Origin, selection: Selection) -> Found:
         """The model under the origin's names."""
-        state, where = self.selected(selection), self.save.folder
-        naming = own_names.naming_of(state.weights, origin, where)
+        where = self.save.folder
+        state = ema.chosen(self.selected(selection), selection.ema, where)
+        naming = renaming.naming_of(state.weights, origin)
         if naming is None:
             return matching.find(state, origin, selection.prefix, where)
-        found = own_names.find(naming, state, origin.config, selection.prefix, where)
-        if naming is own_names.OLMO_CORE:
+        found = renaming.find(naming, state, origin, selection.prefix, selection.drop, where)
+        if naming.trainer == "OLMo-core":
             return replace(found, differences=olmo_settings.differences(self.surroundings, origin.config))
         return found
 
@@ -120,13 +130,11 @@ class OwnNamesOnly(Checkpoint):
 
 
 class Trainer(ABC):
-    """All that is known of one trainer's checkpoints. An instance in `registry.TRAINERS` is all that it takes."""
+    """All that is known of one trainer's checkpoints. `registry.TRAINERS` has an instance of each."""
 
     name: str
     """As a message calls it: "this is a Megatron checkpoint"."""
-    job: str = "convert"
-    """The job that converts its checkpoints, which `inspect`, `init` and other jobs' refusals name."""
-    options: frozenset[str] = frozenset({"prefix", "lora", "lora_alpha", "lora_config"})
+    options: frozenset[str] = frozenset({"prefix", "ema", "lora", "lora_alpha", "lora_config"})
     """Of the options of `convert` that suit only some inputs, those that suit this one."""
     save_names: tuple[str, ...] = ()
     """Regular expressions for a save's name in its run's folder. The first group is the iteration."""
@@ -147,6 +155,10 @@ class Trainer(ABC):
     """The same for other files that reach the output, or that show a save to be finished."""
     part_folders: tuple[str, ...] = ()
     """The same for a save's subfolders that hold such files."""
+
+    def job_for(self, save: Save) -> str:
+        """The job that converts this save, which `inspect`, `init` and other jobs' refusals name."""
+        return "convert"
 
     def weight_files(self, save: Save) -> list[str]:
         """By names alone, the files in `save.folder` that hold weights. A DCP folder is known without this."""

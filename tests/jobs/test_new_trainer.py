@@ -1,31 +1,39 @@
-"""A trainer that is defined in one place, the guide's own example, works with every command."""
+"""A trainer that another package adds, the guide's own example, works with every command."""
 
 import json
+import os
 import re
-import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from safetensors.torch import save_file
 
 import ckptjobs
+from ckptjobs.trainers import entry_points
 from ckptjobs.trainers.registry import TRAINERS
 from tests.helpers import assert_refused, assert_same_bits, assert_same_tensors, cli, hf_weights, ok
 from tests.trainers.fsdp.trainers import saved_pair
 
 GUIDE = Path(__file__).parents[2] / "docs" / "adding-a-trainer.md"
-REGISTER = "\nfrom ckptjobs.trainers.registry import TRAINERS\nTRAINERS.append(SNAP)\n"
 
 
 @pytest.fixture
 def snap(tmp_path, monkeypatch):
-    """Registered in this process, and through `sitecustomize` in those that a manifest starts."""
-    module = tmp_path / "site" / "sitecustomize.py"
-    module.parent.mkdir()
-    module.write_text(re.search(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[1] + REGISTER)
-    monkeypatch.setenv("PYTHONPATH", str(module.parent))
-    trainer = runpy.run_path(str(module))["SNAP"]
-    yield
+    """The guide's package, as pip installs it: for this process, and for those that a manifest starts."""
+    site, guide = tmp_path / "site", GUIDE.read_text()
+    info = site / "ckptjobs_snap-1.0.dist-info"
+    info.mkdir(parents=True)
+    (site / "ckptjobs_snap.py").write_text(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1])
+    group, name, value = re.search(r'entry-points\."(.+)"\]\n(\w+) = "(.+)"', guide).groups()
+    (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {value}\n")
+    (info / "METADATA").write_text("Name: ckptjobs-snap\nVersion: 1.0\n")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(GUIDE.parents[1])]))
+    monkeypatch.syspath_prepend(site)
+    [trainer] = entry_points.installed()
+    TRAINERS.insert(0, trainer)
+    yield site
     TRAINERS.remove(trainer)
 
 
@@ -64,6 +72,13 @@ def test_every_command_handles_a_trainer_that_is_defined_in_one_place(snap, tmp_
     assert_same_tensors(hf_weights(tmp_path / "hf" / "run" / "0000010"), want)
     states = {item["iteration"]: item["state"] for item in json.loads(ok("status", tmp_path / "m.yaml", json=True).out)}
     assert states == {10: "done", 11: "waiting"}
+
+
+def test_a_package_that_does_not_load_is_named(snap, tmp_path):
+    (snap / "ckptjobs_snap.py").write_text("import a_missing_library")
+    done = subprocess.run([sys.executable, "-m", "ckptjobs", "inspect", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 2 and "ckptjobs-snap" in done.stderr and "a_missing_library" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_without_its_entry_the_save_is_refused_with_what_was_seen_and_what_is_known(tmp_path):

@@ -92,7 +92,7 @@ def _newest_known(path: Location) -> tuple[Trainer, Save] | None:
 def _has_lora(trainer: Trainer, save: Save) -> bool:
     if "lora" not in trainer.options or not save.finished:
         return False
-    return any("lora_A" in name or "lora_embedding_A" in name for name in trainer.read(save).state.weights)
+    return trainer.read(save).has_lora
 
 
 def _names_its_origin(save: Save) -> bool:
@@ -111,10 +111,14 @@ def _seen_from(manifest: Path, path: Location) -> str:
     return os.path.join(".", path.relative_to(home)) if path.is_relative_to(home) else str(path)
 
 
+def _job(found: tuple[Trainer, Save] | None) -> str:
+    return found[0].job_for(found[1]) if found else "convert"
+
+
 def _output_and_options(found: tuple[Trainer, Save] | None, origin: str | None, has_lora: bool) -> tuple[str, str]:
     trainer, save = found or (None, None)
-    if trainer and trainer.job != "convert":
-        has_degree = jobs.options_of(trainer.job).takes_target_tp({})
+    if _job(found) != "convert":
+        has_degree = jobs.options_of(_job(found)).takes_target_tp({})
         return (_OUTPUT_BY_DEGREE, _DEGREES) if has_degree else ("converted/{run}/{iteration}", "")
     if trainer is HUGGING_FACE and save and save.iteration is None and not has_lora:  # a model that is to be trained
         return (
@@ -131,12 +135,12 @@ def _output_and_options(found: tuple[Trainer, Save] | None, origin: str | None, 
     return "hf/{run}/{iteration:07d}", "\n".join(lines)
 
 
-def _entry(options: Options) -> tuple[str, str, Trainer | None, bool]:
-    """The run's name and YAML, its trainer, and whether the origin is still to be filled in."""
+def _entry(options: Options) -> tuple[str, str, str, Trainer | None, bool]:
+    """The run's name and YAML, its job and trainer, and whether the origin is still to be filled in."""
     folder, manifest, origin = options.checkpoint, options.manifest, options.origin_hf_dir
     found = _newest_known(folder)
     trainer, has_lora = found[0] if found else None, bool(found and _has_lora(*found))
-    job = trainer.job if trainer else "convert"
+    job = _job(found)
     lacks_origin = bool(found and job == "convert" and not origin and not _names_its_origin(found[1]))
     if origin and storage.exists(Path(origin)):
         origin = _seen_from(manifest, Path(origin))
@@ -150,7 +154,7 @@ def _entry(options: Options) -> tuple[str, str, Trainer | None, bool]:
         raise Refusal(
             ascii(str(folder)), "this path is not UTF-8, so a manifest cannot name it", "Rename it."
         ) from None
-    return name, text.rstrip() + "\n", trainer, lacks_origin
+    return name, text.rstrip() + "\n", job, trainer, lacks_origin
 
 
 def _create(path: Path, entry: str, job: str) -> None:
@@ -181,11 +185,11 @@ def _add(path: Path, name: str, entry: str) -> None:
 
 def main(options: Options) -> int:
     manifest = options.manifest
-    name, entry, trainer, lacks_origin = _entry(options)
+    name, entry, job, trainer, lacks_origin = _entry(options)
     if options.add:
         _add(storage.real(manifest), name, entry)
     else:
-        _create(manifest, entry, trainer.job if trainer else "convert")
+        _create(manifest, entry, job)
     did = f"added the run {name!r} to {manifest}" if options.add else f"wrote {manifest}"
     edit = "Set origin_hf_dir in it, then try" if lacks_origin else "Try"
     saves = f"{trainer.name}'s saves" if trainer else "a run that has not saved yet"

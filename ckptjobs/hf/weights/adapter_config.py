@@ -178,3 +178,15 @@ def read(surroundings: Sequence[Location], choice: LoraChoice, adapters: Iterabl
         agreed = int(agreed)
     from_meta = {key: meta[key] for key in ("r", "task_type") if meta.get(key)}
     return _checked({"peft_type": "LORA", **from_meta, **config, "lora_alpha": agreed}, where)
+
+
+def of_trainer(stated: Mapping[str, Any], choice: LoraChoice, where: Location) -> Settings:
+    """From a trainer's own settings, and `--lora-alpha`. They must agree."""
+    alpha = stated.get("lora_alpha", choice.alpha)
+    if alpha is None:
+        raise Refusal(where, "LoRA's alpha is not in the weights, and the save does not state it", "Pass --lora-alpha.")
+    if choice.alpha not in (None, alpha):
+        cause = f"LoRA's alpha is {alpha!s:.50} by the run's settings and {choice.alpha} by --lora-alpha"
+        raise Refusal(where, cause, "Leave out --lora-alpha.")
+    whole = int(alpha) if isinstance(alpha, float) and alpha.is_integer() else alpha
+    return _checked({"peft_type": "LORA", **stated, "lora_alpha": whole}, where)

@@ -49,12 +49,12 @@ def in_memory(tensors: Tensors, origin: Origin, dropped: Collection[str] = ()) -
     return loaded
 
 
-def parameters(tensors: Tensors, origin: Origin) -> tuple[set[str], set[str]]:
-    """What `named_parameters()` gives for these tensors on disk, and the tied copies that it leaves out."""
+def parameters(tensors: Tensors, origin: Origin) -> tuple[set[str], dict[str, str]]:
+    """What `named_parameters()` gives for these tensors on disk, and each tied copy -> the name that it gives."""
     if origin.is_plain and _fits_its_family(tensors, origin):
-        return set(tensors), {HEAD} - tensors.keys()
+        return set(tensors), {} if HEAD in tensors else {HEAD: EMBEDDING}
     model = origin.require_architecture()
-    return model.parameters - model.tied.keys(), set(model.tied)
+    return model.parameters - model.tied.keys(), model.tied
 
 
 def require_whole(tensors: Tensors, origin: Origin, dropped: Collection[str], where: str) -> None:

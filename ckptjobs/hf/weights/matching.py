@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from ckptjobs.core.errors import Refusal
+from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.hf.origin import Expected, Origin
 from ckptjobs.hf.weights import expert_stacks, prefixes
 from ckptjobs.models.training.state import State, Tensors
@@ -33,6 +33,8 @@ class Found:
     """What was left out already, under the checkpoint's names."""
     differences: Sequence[str] = ()
     """Where the trainer's own saved settings disagree with the origin's config."""
+    adapter_settings: Mapping[str, object] | None = None
+    """Those of LoRA factors, under peft's keys, where the trainer saves them in a file of its own."""
     details: Mapping[str, object] = field(default_factory=dict)
     """For the receipt."""
 
@@ -45,6 +47,16 @@ class Found:
     def to_disk(self, state: State, origin: Origin) -> State:
         """`state` is the one that was found, or what the caller has made of it."""
         return state if self.on_disk else state.rearranged(origin.require_architecture().to_disk)
+
+
+def unknown_names(where: Location | str, names: Collection[str], known: str) -> Refusal:
+    """For a save whose layers have other names than the `known` ones. Dropping those would leave no trained model."""
+    cause = f"its layers have names that we do not know: {some(sorted(names, key=natural), 4)}. They are not {known}"
+    fix = (
+        "Check that the origin is the model that was trained. If it is, export the run with its trainer's own tool, "
+        "or add the trainer as docs/adding-a-trainer.md shows."
+    )
+    return Refusal(where, cause, fix)
 
 
 def find(state: State, origin: Origin, prefix: str | None, where: Location) -> Found:

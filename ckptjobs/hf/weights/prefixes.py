@@ -14,6 +14,7 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", 
 _TRAINER_STATE = re.compile(
     r"optim(izer)?s?(_states?(_dict)?)?|(lr_)?schedulers?(_state(_dict)?)?|(grad_)?scaler|(train_)?data_?loader(_state)?"
     r"|train(er|ing)?_state|extra_state|(\w+_)?(rng|random)(_states?)?|(global_)?step|epoch|iteration"
+    r"|ema_params"
 )
 _ADAPTER = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)|\.lora_.*")
 
@@ -67,8 +68,10 @@ class _Names:
 def _best_prefix(names: _Names, wanted: Collection[str], where: Location) -> str:
     found = names.by_prefix()
     if not found:
-        cause = f"under no prefix does it have the origin's tensors: it has {some(names.plain, 3)}, and the origin"
-        raise Refusal(where, f"{cause} {some(wanted, 3)}", "Name the origin that this model was trained from.")
+        seen = f"it has {some(names.plain, 3)}, and the origin {some(wanted, 3)}"
+        cause = f"we do not know its names, and under no prefix does it have the origin's tensors: {seen}"
+        fix = "Name the origin that this model was trained from, or add the trainer as docs/adding-a-trainer.md shows."
+        raise Refusal(where, cause, fix)
     best, *others = found
     if rivals := [prefix for prefix in others if 2 * len(found[prefix] - found[best]) >= len(found[best])]:
         cause = f"it holds several models, under {some(map(repr, [best, *rivals]))}"

@@ -11,6 +11,7 @@ from ckptjobs.models.training.masters import FromRemainders, Proven, mismatch
 from ckptjobs.storage.location import Location
 from ckptjobs.storage.sources import RESTORE
 from ckptjobs.tensors import dtypes
+from ckptjobs.tensors.boxes import Shape
 from ckptjobs.tensors.dtypes import FLOAT32
 from ckptjobs.tensors.lazy import Held, Lazy, zeros
 from ckptjobs.tensors.reader import Reader
@@ -24,6 +25,10 @@ WEIGHTS_ALONE = "Take the weights alone, with `convert` or with `megatron-reshar
 NEVER_CARRIED = ("the random state", "the data loader's place")
 BY_ROUNDING = "each master rounds to its weight"
 
+MOMENTUM = "momentum_buffer"
+"""All that Muon keeps for a parameter."""
+
+_MUON_SETTINGS = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
 _FROZEN = -1
 _PADDING = 0
 _SIGNS = {
@@ -51,7 +56,8 @@ def absent(where: Location) -> Refusal:
 
 
 def not_adam(name: str, where: Location) -> Refusal:
-    return Refusal(where, f"its optimizer is {name}, and only Adam's masters and moments can be moved", WEIGHTS_ALONE)
+    cause = f"its optimizer is {name}, and we move only Adam's state, and that of torch's Muon beside it in DCP"
+    return Refusal(where, cause, WEIGHTS_ALONE)
 
 
 def _refuse_signs(keys: Collection[str], where: Location) -> None:
@@ -102,6 +108,8 @@ class Group:
     """The decay is AdamW's, and not added to the gradient."""
     others: Mapping[str, object] = field(default_factory=dict)
     """The plain entries of a torch optimizer's group, such as `fused`, for a target that is torch's too."""
+    muon: Mapping[str, object] = field(default_factory=dict)
+    """For a group of Muon's, its settings in place of `betas`. Its momentum lies in `exp_avg`."""
 
     @classmethod
     def of(cls, saved: Mapping[str, Any], where: Location, decoupled: bool = True) -> "Group":
@@ -118,10 +126,18 @@ class Group:
             decoupled=bool(saved.get("decoupled_weight_decay", decoupled)),
         )
 
+    @classmethod
+    def of_muon(cls, saved: Mapping[str, Any], where: Location) -> "Group":
+        """From a group of `torch.optim.Muon`, or of torchtitan's."""
+        rates = {key: saved.get(key) for key in ("lr", "eps", "weight_decay", "initial_lr")}
+        made = cls.of({**rates, "betas": (saved.get("momentum"), 0.0)}, where)
+        return replace(made, muon={key: saved[key] for key in _MUON_SETTINGS if key in saved})
+
     @property
     def settings(self) -> dict[str, object]:
         """What decides the next step."""
-        return {"lr": self.lr, "betas": self.betas, "eps": self.eps, "weight_decay": self.weight_decay}
+        own = self.muon or {"betas": self.betas}
+        return {"lr": self.lr, **own, "eps": self.eps, "weight_decay": self.weight_decay}
 
 
 def _require_adams_group(saved: Mapping[str, Any], where: Location) -> None:
@@ -148,6 +164,14 @@ class Trained(NamedTuple):
     group: Group
 
 
+class Parameter(NamedTuple):
+    """As the run trained it."""
+
+    name: str
+    shape: Shape
+    group: Group
+
+
 @dataclass(frozen=True)
 class Optimizer:
     """Make one with `of`."""
@@ -156,7 +180,8 @@ class Optimizer:
     """`SLOTS`, in float32. Each has every name of the weights, so that whatever moves those moves it too. A frozen
     parameter or a buffer stands in with its own values and moments of zero: `groups_of` tells them apart."""
     membership: Tensors
-    """The number of each value's group, from 1. Being tensors, these follow a parameter through joins and splits."""
+    """The number of each value's parameter, from 1. Being tensors, these follow it through joins and splits."""
+    parameters: Sequence[Parameter]
     groups: Sequence[Group]
     step: int
     samples: int | None = None
@@ -175,35 +200,48 @@ class Optimizer:
         cls, weights: Tensors, trained: Mapping[str, Trained], groups: Sequence[Group], step: int, where: Location
     ) -> "Optimizer":
         """`trained` has some of the weights' names. A master that is not the weight itself is held against it."""
-        numbers = {group: number for number, group in enumerate(groups, 1)}
+        parameters = []
         slots: dict[str, dict[str, Lazy]] = {slot: {} for slot in SLOTS}
         membership = {}
         for name, weight in weights.items():
             if name in trained:
-                tensors, group = _checked(name, weight, trained[name], where), numbers[trained[name].group]
+                parameters.append(Parameter(name, weight.shape, trained[name].group))
+                tensors, place = _checked(name, weight, trained[name], where), len(parameters)
             else:
                 nothing = zeros(FLOAT32, weight.shape)
-                tensors, group = [cast(weight, FLOAT32, name, check=False), nothing, nothing], _FROZEN
+                tensors, place = [cast(weight, FLOAT32, name, check=False), nothing, nothing], _FROZEN
             for slot, tensor in zip(SLOTS, tensors, strict=True):
                 slots[slot][name] = tensor
-            membership[name] = Held(np.broadcast_to(np.int32(group), weight.shape), dtypes.BY_NAME["int32"])
-        return cls(slots, membership, groups, step)
+            membership[name] = Held(np.broadcast_to(np.int32(place), weight.shape), dtypes.BY_NAME["int32"])
+        return cls(slots, membership, parameters, groups, step)
 
     def rearranged(self, move: Callable[[Tensors], Tensors]) -> "Optimizer":
         slots = {slot: move(tensors) for slot, tensors in self.slots.items()}
         return replace(self, slots=slots, membership=move(self.membership))
 
-    def groups_of(self, name: str) -> list[Group | None]:
-        """Several where a move has joined parameters of different groups. None is for what is not trained."""
+    @property
+    def has_muon(self) -> bool:
+        return any(group.muon for group in self.groups)
+
+    def _numbers_in(self, name: str) -> set[int]:
         tensor = self.membership.get(name)
         if tensor is None or not tensor.nbytes:
-            return [None]
+            return set()
         # Moves join whole rows or whole columns, so the first of each shows every part.
         edges = [tensor.narrow(-1, 0, 1), tensor.narrow(-2, 0, 1)] if tensor.ndim > 1 else [tensor]
         with Reader() as reader:
-            found = {int(number) for edge in edges for number in np.unique(edge.values(reader))}
-        trained = [self.groups[number - 1] for number in sorted(found - {_PADDING, _FROZEN})]
-        return [*trained, None] if _FROZEN in found or not trained else [*trained]
+            return {int(number) for edge in edges for number in np.unique(edge.values(reader))} - {_PADDING}
+
+    def parameters_in(self, name: str) -> list[Parameter]:
+        """Those of the run that have values in this tensor."""
+        return [self.parameters[number - 1] for number in sorted(self._numbers_in(name) - {_FROZEN})]
+
+    def groups_of(self, name: str) -> list[Group | None]:
+        """Several where a move has joined parameters of different groups. None is for what is not trained."""
+        numbers = self._numbers_in(name)
+        found = {self.parameters[number - 1].group for number in numbers - {_FROZEN}}
+        trained = [group for group in self.groups if group in found]
+        return [*trained, None] if _FROZEN in numbers or not trained else [*trained]
 
 
 def _checked(name: str, weight: Lazy, trained: Trained, where: Location) -> list[Lazy]:
@@ -237,5 +275,6 @@ def account(optimizer: Optimizer, left_behind: Sequence[str], resume: str) -> di
 
 def report(optimizer: Optimizer, left_behind: Sequence[str]) -> str:
     """For the user."""
-    carried = f"Carried Adam's masters, moments and hyperparameters at step {optimizer.step}: {optimizer.proof}."
+    muon = ", and Muon's momentum," if optimizer.has_muon else ""
+    carried = f"Carried Adam's masters, moments and hyperparameters{muon} at step {optimizer.step}: {optimizer.proof}."
     return "\n".join([carried, "Not carried:", *(f"  - {what}" for what in left_behind)])

@@ -44,6 +44,8 @@ def find(found: Found, origin: Origin, choice: LoraChoice, surroundings: Sequenc
         raise Refusal(where, "it holds no LoRA weights", "Leave out the --lora options, and any other adapter.")
     if not factors:
         return None
+    if found.adapter_settings is not None:
+        return Adapter(found, origin, adapter_config.of_trainer(found.adapter_settings, choice, where), where)
     return Adapter(found, origin, adapter_config.read(surroundings, choice, lora.adapter_names(factors)), where)
 
 

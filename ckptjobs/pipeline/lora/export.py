@@ -12,6 +12,8 @@ from ckptjobs.models import lora
 from ckptjobs.models.training.state import Tensors, without
 from ckptjobs.pipeline.lora.adapter import Adapter
 
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.[0-9]+")
+
 
 def alone(adapter: Adapter) -> tuple[Tensors, dict[str, Any]]:
     """The adapter's own tensors and config, which peft loads over the origin."""
@@ -90,7 +92,11 @@ def _target_modules(adapter: Adapter, modules: list[str]) -> list[str] | str:
     others.difference_update(
         modules, (_as_trained(adapter, one.weight).removesuffix(".weight") for one in adapter.updates)
     )
-    for targets in ({module.rpartition(".")[2] for module in modules}, set(modules)):
+    others.difference_update(_as_trained(adapter, adapter.model.memory_name(one.weight)) for one in adapter.updates)
+    # It finds such a stack by an expert's name without the number.
+    stacks = {_EXPERT_NUMBER.sub("", module) for module in modules}
+    others -= stacks
+    for targets in ({module.rpartition(".")[2] for module in modules}, {*modules, *stacks}):
         if not any(_selects(targets, other) for other in others):
             return sorted(targets, key=natural)
     return "|".join(map(re.escape, modules))

@@ -11,7 +11,9 @@ from ckptjobs.hf.file_names import CONFIG
 from ckptjobs.hf.origin import RIGHT_ORIGIN, Expected, Origin, is_derived
 from ckptjobs.hf.quantization import dequantizing
 from ckptjobs.hf.weights import precision
+from ckptjobs.hf.weights.matching import unknown_names
 from ckptjobs.hf.weights.vocabulary import stated_size
+from ckptjobs.models.outline import pattern_of
 from ckptjobs.models.training.state import Tensors, without
 from ckptjobs.pipeline.model import TrainedModel
 from ckptjobs.pipeline.options import Conversion
@@ -102,6 +104,16 @@ def require_places(tensors: Tensors, shapes: Mapping[str, Shape], origin: Origin
         raise Refusal(where, f"{origin.name} has no place for these tensors: {some(spare)}", fix)
 
 
+def _require_known_names(names: Collection[str], expected: Expected, origin: Origin, where: Location) -> None:
+    """Layers with tensors that the origin never has, and without some that it has, are in another trainer's names."""
+    spare = [name for name in names if name not in expected.shapes and not is_mtp(name, origin.config)]
+    known = set(map(pattern_of, expected.shapes)) if spare else set()
+    unknown = [name for name in spare if pattern_of(name) != name and pattern_of(name) not in known]
+    lacking = (name for name in _lacking(names, expected) if not is_mtp(name, origin.config))
+    if unknown and any(pattern_of(name) != name for name in lacking):
+        raise unknown_names(where, unknown, f"those of {origin.name}")
+
+
 def fit(
     tensors: Tensors, origin: Origin, where: Location, *, drop: Patterns, fill: Patterns, unbuilt: Collection[str]
 ) -> Fit:
@@ -111,6 +123,7 @@ def fit(
     expected = _expected(without(tensors, unchecked | derived), origin, Patterns(drop + fill))
     present = without(tensors, {name for name in derived if name not in expected.shapes})
     checked = without(present, unchecked)
+    _require_known_names(checked, expected, origin, where)
     require_places(checked, expected.shapes, origin, where)
 
     lacking = _lacking(present, expected)

@@ -11,8 +11,9 @@ from ckptjobs.tensors.boxes import Shape, replaced
 from ckptjobs.tensors.lazy import Lazy, stack
 from ckptjobs.trainers.megatron import dist, names, window_stacks
 from ckptjobs.trainers.megatron.checkpoint import Target
-from ckptjobs.trainers.megatron.cuts import WHOLE, Cuts, row_axis
+from ckptjobs.trainers.megatron.cuts import Cuts, row_axis
 from ckptjobs.trainers.megatron.names import EXPERTS, EXTRA_STATE, STACK
+from ckptjobs.trainers.tensor_parallel import WHOLE
 
 Chunk = tuple[Shape, Shape]
 """Its start and its shape."""
@@ -93,7 +94,7 @@ class Keys:
         if names.is_routed(name):
             pieces = replaced(pieces, 0, shape[0])
         if cut.axis == rows:
-            pieces = replaced(pieces, rows, cut.halves * self.target.degrees.of(name))
+            pieces = replaced(pieces, rows, len(cut.blocks) * self.target.degrees.of(name))
         size = tuple(length // max(count, 1) for length, count in zip(shape, pieces, strict=True))
         starts = ([index * step for index in range(count)] for step, count in zip(size, pieces, strict=True))
         return ((start, size) for start in product(*starts))

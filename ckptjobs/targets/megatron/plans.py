@@ -8,7 +8,7 @@ from typing import Any
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.engine.plan import Plan
 from ckptjobs.formats import pickles
-from ckptjobs.models.training import adam
+from ckptjobs.models.training import adam, muon
 from ckptjobs.models.training.state import Tensors
 from ckptjobs.pipeline.model import TrainedModel
 from ckptjobs.pipeline.options import Conversion
@@ -88,6 +88,8 @@ def plan_with_optimizer(model: TrainedModel, layout: Layout) -> Plan:
     imported, target = _imported(model, layout)
     huggingface.require_only_moves(imported.model, model.source.path)
     optimizer = optimizer.rearranged(lambda tensors: imported.model.to_megatron(tensors, origin.name)[0])
+    muon.require_same_matrices(optimizer, optimizer.membership, model.source.path)
+    muon.require_none(optimizer, "Megatron", model.source.path)
     training = writing.made(optimizer if samples is None else replace(optimizer, samples=samples), target.degrees)
     target = replace(target, iteration=optimizer.step, common=training.common, slots=training.slots)
     dtype = pickles.named("torch", imported.tensors[names.EMBEDDING].dtype.name)

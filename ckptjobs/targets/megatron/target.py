@@ -14,7 +14,7 @@ from ckptjobs.trainers.trainer import Checkpoint
 
 _NEED_AN_ORIGIN = (
     *("dtype", "fill_from_origin", "drop", "vocab_size", "megatron_flags", "allow_origin_mismatch"),
-    *("model_type", "tokenizer"),
+    *("model_type", "tokenizer", "lora", "lora_alpha"),
 )
 
 
@@ -29,7 +29,7 @@ class Megatron(Target):
 
     def reshard(self, checkpoint: Checkpoint, conversion: Conversion) -> Plan | None:
         """No name changes, so the padded vocabulary and the run's args arrive too."""
-        if not isinstance(checkpoint, MegatronCheckpoint):
+        if not isinstance(checkpoint, MegatronCheckpoint) or checkpoint.has_lora:
             return None
         if conversion.optimizer:
             return self._with_optimizer(checkpoint, conversion)

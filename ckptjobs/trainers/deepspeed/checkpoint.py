@@ -32,8 +32,8 @@ class DeepSpeedCheckpoint(Checkpoint):
     def __init__(self, save: Save, tag: Tag) -> None:
         super().__init__(save, "deepspeed-universal" if tag.is_universal else "deepspeed")
         self.surroundings = list(dict.fromkeys([tag.folder, *save.surroundings, tag.root]))
-        self._tag, self._model = tag, ModelFile.first_of(tag)
-        ranks = self._model.ranks
+        self._tag, self.model_file = tag, ModelFile.first_of(tag)
+        ranks = self.model_file.ranks
         self._model_paths = tag.require_exactly(tag.model_files_of(ranks), tag.model_files, ranks)
         _require_one_save(self._model_paths)
         self._source = self._open_source()
@@ -41,14 +41,14 @@ class DeepSpeedCheckpoint(Checkpoint):
     def _open_source(self) -> OptimizerSource | None:
         tag = self._tag
         if tag.is_universal:
-            return Universal(tag, self._model)
+            return Universal(tag, self.model_file)
         if tag.optimizer_files:
-            return ZeroFiles(tag, self._model)
+            return ZeroFiles(tag, self.model_file)
         if tag.is_stage_3:
             cause = "at ZeRO stage 3 only the optimizer files hold the weights, and it has no *_optim_states.pt"
             fix = "Restore them. If a model.safetensors lies beside the tag, `ckptjobs fsdp-to-hf` reads that."
             raise Refusal(tag.folder, cause, fix)
-        if self._model.has_masters:
+        if self.model_file.has_masters:
             log.warning("%s has no *_optim_states.pt, so these are the training weights, not the masters", tag.folder)
         return None
 
@@ -59,15 +59,15 @@ class DeepSpeedCheckpoint(Checkpoint):
     @cached_property
     def _module(self) -> dict[str, Lazy]:
         """The state dict in the training dtype, as far as the model files hold it."""
-        module = self._model.module()
+        module = self.model_file.module()
         if not self._tag.is_stage_3:  # a wrapper's state dict may lack the frozen parameters, which are whole here
-            return module | {name: t for name, t in self._model.tensors(_FRAGMENTS).items() if name not in module}
-        buffers = self._model.buffers()
+            return module | {name: t for name, t in self.model_file.tensors(_FRAGMENTS).items() if name not in module}
+        buffers = self.model_file.buffers()
         whole = {name: tensor for name, tensor in module.items() if tensor.nbytes or name in buffers}
         return whole | self._frozen_at_stage_3()
 
     def _frozen_at_stage_3(self) -> dict[str, Lazy]:
-        shapes = self._model.frozen()
+        shapes = self.model_file.frozen()
         if not shapes:
             return {}
         fragments = overlapped(lambda path: ModelFile(path).tensors(_FRAGMENTS), self._model_paths)
@@ -82,19 +82,21 @@ class DeepSpeedCheckpoint(Checkpoint):
         return frozen
 
     @cached_property
-    def _ties(self) -> dict[str, str]:
+    def ties(self) -> dict[str, str]:
         held = self._module | self._masters
-        return {name: kept for name, kept in self._model.ties().items() if kept in held and name not in self._masters}
+        return {
+            name: kept for name, kept in self.model_file.ties().items() if kept in held and name not in self._masters
+        }
 
     def _read_state(self) -> State:
         weights = self._module | self._masters
-        return State(weights | {name: weights[kept] for name, kept in self._ties.items()})
+        return State(weights | {name: weights[kept] for name, kept in self.ties.items()})
 
     def describe(self) -> Description:
         return Description(
             self.format,
-            {name: tensor for name, tensor in self.state.weights.items() if name not in self._ties},
-            ranks=self._model.ranks,
+            {name: tensor for name, tensor in self.state.weights.items() if name not in self.ties},
+            ranks=self.model_file.ranks,
             family=compare_configs.model_type(self.surroundings),
             optimizer_bytes=self._source.size() if self._source else 0,
         )
@@ -102,7 +104,7 @@ class DeepSpeedCheckpoint(Checkpoint):
     def read_optimizer(self) -> Optimizer:
         source, where = self._source, self._tag.folder
         if source is None:
-            if self._model.has_masters:
+            if self.model_file.has_masters:
                 raise Refusal(where, "it has no *_optim_states.pt, which hold the optimizer", adam.WEIGHTS_ALONE)
             raise Refusal(where, "without ZeRO, DeepSpeed saves its optimizer without names", adam.WEIGHTS_ALONE)
         groups, group_of = self._groups(source.torch_state_dict())
@@ -112,17 +114,18 @@ class DeepSpeedCheckpoint(Checkpoint):
             if not self._tag.is_stage_3 and name in self._module:
                 weights[name] = self._module[name]  # the master is then held against it
             trained[name] = Trained(master, moments[0][name], moments[1][name], group_of[name])
-        for name, kept in self._ties.items():
+        for name, kept in self.ties.items():
             weights[name] = weights[kept]
             if kept in trained:
                 trained[name] = trained[kept]
         made = Optimizer.of(weights, trained, groups, adam.one_step(source.steps(), where), where)
-        is_scaled = section(self._model.tree, "ds_config", "fp16").get("enabled") is True
+        has_second_copy = not self._tag.is_stage_3 and not self._module.keys().isdisjoint(self._masters)
+        is_scaled = section(self.model_file.tree, "ds_config", "fp16").get("enabled") is True
         return replace(
             made,
-            samples=self._model.count("global_samples"),
+            samples=self.model_file.count("global_samples"),
             left_behind=["the loss scale"] if is_scaled else [],
-            proof=_BY_NAMES if self._tag.is_stage_3 else made.proof,
+            proof=made.proof if has_second_copy else _BY_NAMES,
         )
 
     def _groups(self, state_dict: Mapping[str, object]) -> tuple[list[Group], dict[str, Group]]:
@@ -133,13 +136,13 @@ class DeepSpeedCheckpoint(Checkpoint):
             raise Refusal(where, cause, adam.WEIGHTS_ALONE)
         for state in section(state_dict, "state").values():
             adam.require_adams_state(section(state).keys(), where)
-        configured = section(self._model.tree, "ds_config", "optimizer")
+        configured = section(self.model_file.tree, "ds_config", "optimizer")
         is_adamw = brief(configured.get("type")).lower() == "adamw"
         decoupled = is_adamw or section(configured, "params").get("adam_w_mode") is not False
         groups = [Group.of(section(saved), where, decoupled) for saved in saved_groups]
         listed = [saved.get("params") for saved in saved_groups]
         group_of: dict[str, Group] = {}
-        for index, shapes in enumerate(self._model.groups()):
+        for index, shapes in enumerate(self.model_file.groups()):
             owners = [
                 group for group, ids in zip(groups, listed, strict=True) if isinstance(ids, list) and index in ids
             ]

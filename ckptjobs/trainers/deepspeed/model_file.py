@@ -19,6 +19,11 @@ from ckptjobs.trainers.deepspeed.tags import Tag
 Shapes = dict[str, Shape]
 
 _WRAPPER = "_checkpoint_wrapped_module."  # `named_parameters` has it, and `state_dict` does not
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+_OF_RANKS = re.compile(
+    r"module|optimizer|buffer_names|shared_params|(frozen_)?param_(shapes|fragments)|sparse_tensor_module_names"
+    r"|[dm]p_world_size|checkpoint_parallel_dimensions|universal_checkpoint_info|ds_(config|version)"
+)
 _PARALLELISM_BY_FILE = {
     "expert": re.compile(r"(.*_)?(expert_[0-9]+|expp_rank_[0-9]+)_mp_rank_.*\.pt"),
     "pipeline": re.compile(r"layer_[0-9]+.*-model_states\.pt"),
@@ -136,8 +141,14 @@ class ModelFile:
         return [self._shapes(group, "param_shapes") for group in groups]
 
     def saved_names(self) -> dict[str, str]:
-        """Each name in `groups` -> that name as DeepSpeed spelt it."""
-        return {name.replace(_WRAPPER, ""): name for group in self.tree["param_shapes"] for name in group or ()}
+        """Each name in `groups` and `buffers` -> that name as DeepSpeed spelt it."""
+        groups = [*self.tree["param_shapes"], self._buffer_names()]
+        return {name.replace(_WRAPPER, ""): name for group in groups for name in group or ()}
+
+    def run_state(self) -> dict[str, Any]:
+        """The counters, the schedule and the script's `client_state`, none of which depends on the ranks."""
+        kept = {key: value for key, value in self.tree.items() if type(key) is str and not _OF_RANKS.fullmatch(key)}
+        return {key: value for key, value in kept.items() if key not in _COUNTERS or self.count(key) is not None}
 
     def facts(self) -> dict[str, str]:
         """What all ranks of one save have alike."""
@@ -146,10 +157,12 @@ class ModelFile:
     def frozen(self) -> Shapes:
         return self._shapes(self.tree.get("frozen_param_shapes"), "frozen_param_shapes")
 
-    def buffers(self) -> set[str]:
+    def _buffer_names(self) -> list[str]:
         names = self.tree.get("buffer_names")
-        listed = names if isinstance(names, list) else []
-        return {name.replace(_WRAPPER, "") for name in listed if type(name) is str}
+        return [name for name in names if type(name) is str] if isinstance(names, list) else []
+
+    def buffers(self) -> set[str]:
+        return {name.replace(_WRAPPER, "") for name in self._buffer_names()}
 
     def ties(self) -> dict[str, str]:
         """Each further name of a parameter -> the name that the optimizer knows it by."""

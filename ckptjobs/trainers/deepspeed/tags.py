@@ -11,7 +11,8 @@ from ckptjobs.storage.location import Location, absolute
 from ckptjobs.storage.sources import RESTORE
 from ckptjobs.trainers.save import LATEST, Save, tracker_text
 
-TRACKERS = (LATEST, "latest_universal")
+LATEST_UNIVERSAL = "latest_universal"
+TRACKERS = (LATEST, LATEST_UNIVERSAL)
 DEFAULT_TAG = "global_step([0-9]{1,18})"
 FIXED_TAG = re.compile(r"checkpoint|pytorch_model(_[0-9]+)?")
 """Lightning and accelerate give each save a folder of its own, with such a tag in it for each model."""
@@ -22,7 +23,7 @@ UNIVERSAL = "zero"
 _MODEL_FILE = re.compile(r"(zero_pp_rank_[0-9]{1,9}_)?mp_rank_[0-9]{2,9}_model_states\.pt")
 _OPTIMIZER_FILE = re.compile(r"(bf16_)?zero_pp_rank_[0-9]{1,9}_mp_rank_[0-9]{2,9}_optim_states\.pt")
 _MP_RANK = re.compile(r"(?<=_mp_rank_)[0-9]+")
-_WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"
+WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class Tag:
 
     @cached_property
     def model_files(self) -> list[str]:
+        """Our universal checkpoints have the first model file under each stage's name."""
+        if self.is_universal and WHOLE_MODEL_FILE in self.names and f"zero_pp_rank_0_{WHOLE_MODEL_FILE}" in self.names:
+            return [WHOLE_MODEL_FILE]
         return sorted(filter(_MODEL_FILE.fullmatch, self.names), key=natural)
 
     @cached_property
@@ -85,8 +89,8 @@ class Tag:
     def model_files_of(self, ranks: int) -> list[str]:
         """Those that a save on so many ranks has."""
         if self.is_stage_3:
-            return self._as_named_here(f"zero_pp_rank_{rank}_{_WHOLE_MODEL_FILE}" for rank in range(ranks))
-        return [_WHOLE_MODEL_FILE]
+            return self._as_named_here(f"zero_pp_rank_{rank}_{WHOLE_MODEL_FILE}" for rank in range(ranks))
+        return [WHOLE_MODEL_FILE]
 
     def optimizer_files_of(self, ranks: int) -> list[str]:
         in_bfloat16 = [name for name in self.optimizer_files if name.startswith("bf16_")]

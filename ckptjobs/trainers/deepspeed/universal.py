@@ -59,7 +59,7 @@ class Universal(OptimizerSource):
     def torch_state_dict(self) -> Mapping[Any, Any]:
         """From stage 3 the file is all that rank 0 saved, and else it has `param_groups` alone."""
         tree = torch_file.read(self._folder / "optimizer_state.pt").tree
-        return section(tree, "optimizer_state_dict") or section(tree)
+        return section(tree, "optimizer_state_dict") if self._is_stage_3 else section(tree)
 
     def steps(self) -> list[object]:
         paths = filter(storage.exists, (self._path(name, "step") for name in self._shapes))

@@ -46,7 +46,7 @@ def _paths(folder: Location, names: Sequence[str]) -> list[Location]:
     return [folder / name for name in wanted]
 
 
-def _whole(name: str, ranks: Sequence[Held], folder: Location) -> tuple[Lazy, list[Replica]]:
+def whole(name: str, ranks: Sequence[Held], folder: Location) -> tuple[Lazy, list[Replica]]:
     first = ranks[0]
     if any((held.dtype, held.shape) != (first.dtype, first.shape) for held in ranks):
         raise Refusal(folder, f"the ranks disagree on the dtype or shape of {name}", RESTORE)
@@ -75,6 +75,6 @@ def read(folder: Location, names: Sequence[str]) -> tuple[State, int]:
             held.setdefault(name, []).append(sharded_tensors.held_in(value, name, file))
     weights, replicas = {}, []
     for name, ranks in held.items():
-        weights[name], others = _whole(name, ranks, folder)
+        weights[name], others = whole(name, ranks, folder)
         replicas += others
     return State(weights, replicas), len(paths)

@@ -1,37 +1,13 @@
-"""How tensor parallelism cuts each of Megatron's tensors, in both directions. The families' rules say which way."""
+"""How tensor parallelism cuts each of Megatron's tensors. The families' rules say which way."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from ckptjobs.models.family import Family
 from ckptjobs.models.outline import Entry, Outline, nearest, pattern_of
-from ckptjobs.tensors.lazy import Lazy, join
+from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.megatron.names import is_routed
-
-
-class Cut(NamedTuple):
-    axis: int | None
-    """None if each rank holds the whole tensor."""
-    halves: int = 1
-    """2 if a rank holds its part of the first half, then its part of the second."""
-
-    def split(self, tensor: Lazy, ranks: int) -> list[Lazy]:
-        if self.axis is None or ranks == 1:
-            return [tensor] * ranks
-        parts = tensor.chunk(self.halves * ranks, self.axis)
-        return [join(parts[rank::ranks], self.axis) for rank in range(ranks)]
-
-    def join(self, ranks: Sequence[Lazy]) -> Lazy:
-        if self.axis is None or len(ranks) == 1:
-            return ranks[0]
-        halves = zip(*(rank.chunk(self.halves, self.axis) for rank in ranks), strict=True)
-        return join([part for half in halves for part in half], self.axis)
-
-    def divides(self, tensor: Lazy, ranks: int) -> bool:
-        return self.axis is None or (self.axis < tensor.ndim and tensor.shape[self.axis] % (self.halves * ranks) == 0)
-
-
-WHOLE = Cut(None)
+from ckptjobs.trainers.tensor_parallel import HALVES, WHOLE, Cut
 
 
 def row_axis(name: str) -> int:
@@ -105,4 +81,4 @@ def _first_linear_of_mlp(name: str, tensors: Mapping[str, Lazy]) -> Cut | None:
         return None
     rows = row_axis(name)
     gated = tensors[name].shape[rows : rows + 1] == (2 * second.shape[-1],)
-    return Cut(rows, 2 if gated else 1)
+    return Cut(rows, HALVES) if gated else Cut(rows)

@@ -148,13 +148,9 @@ def computed(model: Model, sources: Mapping[str, Lazy], to_megatron: bool = Fals
     return {"computed": made} if made else {}
 
 
-def _require_same_model(
-    checkpoint: MegatronFiles, weights: Mapping[str, Lazy], model: Model, flags: Mapping[str, Any]
-) -> list[str]:
+def compare_args(checkpoint: MegatronFiles, expected: Args, model: Model, flags: Mapping[str, Any]) -> list[str]:
+    """Refuse the settings that give the weights another meaning, and list the others that differ."""
     where, origin = str(checkpoint.folder), model.config.where
-    expected = dict(model.args)
-    if OUTPUT in weights and OUTPUT not in model.megatron_shapes:
-        del expected["untie_embeddings_and_output_weights"]  # its bits will tell whether it is a copy
     has_args = checkpoint.args.keys() >= set(checks.SIZES)
     is_bridges = run_config.BUILT_BY in checkpoint.args  # its providers have names of their own for some settings
     differences = checks.check(checkpoint.args, expected, where, origin, may_be_whole=not is_bridges)
@@ -162,6 +158,17 @@ def _require_same_model(
     differences += [f"Megatron does not compute its {what}" for what in model.beyond_flags()]
     if model.family.caveat and not run_config.names_builder(checkpoint.args, model.family.built_by):
         differences.append(model.family.caveat)
+    return differences
+
+
+def _require_same_model(
+    checkpoint: MegatronFiles, weights: Mapping[str, Lazy], model: Model, flags: Mapping[str, Any]
+) -> list[str]:
+    where, origin = str(checkpoint.folder), model.config.where
+    expected = dict(model.args)
+    if OUTPUT in weights and OUTPUT not in model.megatron_shapes:
+        del expected["untie_embeddings_and_output_weights"]  # its bits will tell whether it is a copy
+    differences = compare_args(checkpoint, expected, model, flags)
     layers, wanted = names.layer_count(weights), names.layer_count(model.megatron_shapes)
     if layers != wanted:
         cause = f"it has {layers} layers, but {origin} calls for {wanted}"
@@ -177,6 +184,7 @@ def to_hf(
     made, left = model.to_hf(trimmed, where)
     if OUTPUT in left:  # the config ties it, and whoever writes the model compares the two
         made[model.head_name] = left.pop(OUTPUT)
+    _require_known_names(left, trimmed, model, where)
     _refuse_strangers(left, trimmed, model.family, where)
     made |= {name: trimmed[original] for name, original in model.copies(mtp=False).items() if original in trimmed}
     for name, original in model.copies(mtp=True).items():
@@ -194,6 +202,15 @@ def _trimmed(weights: Mapping[str, Lazy], words: int, asker: str, where: str) ->
             raise Refusal(where, cause, "Rows are never invented. Pass --vocab-size with the size that was trained.")
         result[name] = weights[name].narrow(0, 0, words)
     return result
+
+
+def _require_known_names(left: Collection[str], given: Collection[str], model: Model, where: str) -> None:
+    """Layers that have tensors with no rule, and lack some that have one, are another family's."""
+    unknown = [name for name in left if name.startswith(names.DECODER)]
+    if unknown and any(name.startswith(names.DECODER) and name not in given for name in model.megatron_shapes):
+        listed = some(sorted(unknown, key=natural))
+        cause = f"its layers have names that we do not know: a {model.family.name} model has no place for {listed}"
+        raise Refusal(where, cause, f"Check that the config is this model's. {START_A_FAMILY}")
 
 
 def _refuse_strangers(left: Collection[str], given: Collection[str], family: Family, where: str) -> None:

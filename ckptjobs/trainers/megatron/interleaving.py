@@ -14,7 +14,8 @@ from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.trainers.megatron import run_config
 from ckptjobs.trainers.megatron.arguments import INTERLEAVE_SIZES
 from ckptjobs.trainers.megatron.checkpoint import Degrees, MegatronFiles, count_in
-from ckptjobs.trainers.megatron.cuts import Cut, row_axis
+from ckptjobs.trainers.megatron.cuts import row_axis
+from ckptjobs.trainers.tensor_parallel import HALVES, Cut
 
 GluRows = Literal["halves", "interleaved"]
 
@@ -92,6 +93,6 @@ def _reordered(name: str, tensor: Lazy, ranks: int, blocks: tuple[int, int, int]
     Readers and writers take each rank's first half for gate rows, so the tensor is cut into the ranks' shares again.
     """
     axis = row_axis(name)
-    cut = Cut(axis, halves=2)
+    cut = Cut(axis, HALVES)
     rows = np.arange(tensor.shape[axis] // ranks).reshape(blocks).swapaxes(0, 1).ravel()
     return cut.join([share.take(rows, axis) for share in cut.split(tensor, ranks)])

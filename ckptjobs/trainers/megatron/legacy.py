@@ -21,10 +21,11 @@ from ckptjobs.storage.streams import overlapped
 from ckptjobs.tensors.lazy import Lazy, join
 from ckptjobs.tensors.stored import Stored, row_strides
 from ckptjobs.tensors.values import same_bits
-from ckptjobs.trainers import rank_folders
+from ckptjobs.trainers import rank_folders, tensor_parallel
 from ckptjobs.trainers.megatron import names, run_config
 from ckptjobs.trainers.megatron.checkpoint import Degrees, MegatronFiles, Skip, args_in, count_in, degrees_in
-from ckptjobs.trainers.megatron.cuts import Cut, Cuts, row_axis
+from ckptjobs.trainers.megatron.cuts import Cuts, row_axis
+from ckptjobs.trainers.tensor_parallel import WHOLE, Cut
 
 RANK_FOLDER = re.compile(r"mp_rank_[0-9]{2,5}(_[0-9]{3,5}){0,2}")
 RANK_FILE = "model_optim_rng.pt"
@@ -236,16 +237,16 @@ class Legacy(MegatronFiles):
         if shards[0].shape[0] * tp != sum(sizes) or any(size % tp for size in sizes):
             cause = f"{name} is {shards[0]} on each of {tp} ranks, but its parts should have {some(sizes, 6)} rows"
             raise Refusal(self.folder, cause, "Use the config of the model that was trained.")
-        by_part = zip(*(shard.split([size // tp for size in sizes]) for shard in shards), strict=True)
-        return dict(zip(fused[1], map(join, by_part), strict=True))
+        whole = self._joined(name, ranks[:tp], Cut(0, tuple(sizes)))
+        return dict(zip(fused[1], whole.split(sizes), strict=True))
 
     def _whole(self, name: str, ranks: Sequence[dict[str, Lazy]], cuts: Cuts) -> Lazy:
         cut = cuts.of(name, ranks[0], transformer_engine=self._holds_whole_latent(name, ranks[0]))
-        parts = names.alike([rank[name] for rank in ranks], name, self.folder, axes=row_axis(name))
+        names.alike([rank[name] for rank in ranks], name, self.folder, axes=row_axis(name))
         if not names.is_routed(name):
-            return self._joined(name, parts[: self.degrees.tp], cut)
+            return self._joined(name, ranks[: self.degrees.tp], cut)
         etp = self.degrees.etp
-        return join([self._joined(name, parts[ep * etp : (ep + 1) * etp], cut) for ep in range(self.degrees.ep)])
+        return join([self._joined(name, ranks[ep * etp : (ep + 1) * etp], cut) for ep in range(self.degrees.ep)])
 
     def _holds_whole_latent(self, name: str, rank: dict[str, Lazy]) -> bool:
         """The up projection's columns, which are never cut, say how many rows the whole down projection has."""
@@ -257,14 +258,12 @@ class Legacy(MegatronFiles):
         rotary = count_in(self.args, "qk_pos_emb_head_dim", self.folder) if has_rotary_rows else 0
         return rank[name].shape[0] >= up.shape[-1] + (rotary or 0)
 
-    def _joined(self, name: str, parts: Sequence[Lazy], cut: Cut | None) -> Lazy:
-        if cut is not None and cut.axis is not None:
-            if not cut.divides(parts[0], 1):
-                raise Refusal(self.folder, f"{name} is {parts[0]}, which has too few axes", RESTORE)
-            return cut.join(parts)
-        if all(overlapped(lambda part: same_bits(parts[0], part, trust_crcs=True), parts[1:])):
-            self.replicas |= {part: Replica(name, parts[0], part) for part in parts[1:]}
-            return parts[0]
+    def _joined(self, name: str, ranks: Sequence[dict[str, Lazy]], cut: Cut | None) -> Lazy:
+        """A tensor whose cut we do not know passes if all ranks have the same."""
+        state = tensor_parallel.joined(ranks, {name: cut or WHOLE}, self.folder)
+        if all(overlapped(lambda copy: same_bits(copy.used, copy.other, trust_crcs=True), state.replicas)):
+            self.replicas |= {copy.other: copy for copy in state.replicas}
+            return state.weights[name]
         if cut is None:
             cause = f"{name} differs between TP ranks, and we do not know how it is cut"
             raise Refusal(self.folder, cause, f"Save it as torch_dist, or leave it out with --drop '{name}'.")

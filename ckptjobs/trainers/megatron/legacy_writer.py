@@ -11,8 +11,9 @@ from ckptjobs.formats import torch_file
 from ckptjobs.tensors.lazy import Lazy, join
 from ckptjobs.trainers.megatron import legacy, names
 from ckptjobs.trainers.megatron.checkpoint import Degrees, Target
-from ckptjobs.trainers.megatron.cuts import WHOLE, Cut, Cuts
+from ckptjobs.trainers.megatron.cuts import Cuts
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, EXTRA_STATE, LAYER, OUTPUT
+from ckptjobs.trainers.tensor_parallel import WHOLE, Cut
 
 
 def units(

@@ -8,7 +8,7 @@ import yaml
 from ckptjobs import storage
 from ckptjobs.models.model import MOST_LAYERS, Args
 from ckptjobs.storage.location import Location
-from ckptjobs.storage.sources import SourceFile
+from ckptjobs.storage.sources import SourceFile, parsed_once
 
 FILE = "run_config.yaml"
 BUILT_BY = "built_by"
@@ -31,17 +31,25 @@ _OFF_IF_UNSET = (
 _TANH_GELUS = ("fast_gelu", "gelu_pytorch_tanh", "openai_gelu")
 
 
-def args_beside(folder: Location) -> Args:
-    """Empty if the iteration's folder has no such file."""
+def section_beside(folder: Location, key: str) -> dict[Any, Any]:
+    """Empty if the iteration's folder has no such file, or the file no such section."""
     if not storage.exists(folder / FILE):
         return {}
-    file = SourceFile(folder / FILE)
+    found = parsed_once(folder / FILE, _parse).get(key)
+    return found if isinstance(found, dict) else {}
+
+
+def _parse(file: SourceFile) -> dict[Any, Any]:
     try:
         config = yaml.safe_load(file.whole(1 << 20))
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise file.damaged(f"this is not plain YAML ({type(error).__name__})") from None
-    model = config.get("model") if isinstance(config, dict) else None
-    if not isinstance(model, dict):
+    return config if isinstance(config, dict) else {}
+
+
+def args_beside(folder: Location) -> Args:
+    model = section_beside(folder, "model")
+    if not model:
         return {}
     inner = model.get("transformer")
     return _as_args({**inner, **model} if isinstance(inner, dict) else model)
@@ -52,7 +60,7 @@ def is_plain(value: object) -> bool:
     return all(isinstance(item, int | float | str) for item in items)
 
 
-def _name_of(function: object) -> str:
+def name_of(function: object) -> str:
     """Bridge writes a function as its name, or as `{_target_: its module and name}`."""
     target = function.get("_target_") if isinstance(function, dict) else function
     return target.rpartition(".")[2] if isinstance(target, str) else ""
@@ -73,7 +81,7 @@ def _as_args(settings: Mapping[Any, Any]) -> Args:
         args["window_size"] = [args["window_size"] - 1, 0]
     if isinstance(args.get("rotary_base"), list) and args.get("rope_scaling_factor", 1) != 1:
         args["rotary_seq_len_interpolation_factor"] = args["rope_scaling_factor"]
-    args[BUILT_BY] = " ".join(map(_name_of, (settings, settings.get("transformer_layer_spec"))))
+    args[BUILT_BY] = " ".join(map(name_of, (settings, settings.get("transformer_layer_spec"))))
     unset = {_RENAMED.get(name, name) for name, value in settings.items() if value is None}
     return dict.fromkeys(unset.intersection(_OFF_IF_UNSET)) | args | _activation(settings) | _window_layers(args)
 
@@ -85,7 +93,7 @@ def names_builder(args: Mapping[str, Any], builder: str | None) -> bool:
 
 
 def _activation(settings: Mapping[Any, Any]) -> Args:
-    name = _name_of(settings.get("activation_func"))
+    name = name_of(settings.get("activation_func"))
     if not name or "gated_linear_unit" not in settings:
         return {}
     gated = bool(settings["gated_linear_unit"])

@@ -1,6 +1,7 @@
 """Megatron Core and the trainers built on it, as a source."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal, some
@@ -16,7 +17,7 @@ from ckptjobs.models.training.state import State
 from ckptjobs.storage.sources import SourceFile
 from ckptjobs.tensors.dtypes import BY_NAME
 from ckptjobs.tensors.lazy import zeros
-from ckptjobs.trainers.megatron import dist, huggingface, legacy, without_origin
+from ckptjobs.trainers.megatron import dist, huggingface, legacy, lora, names, without_origin
 from ckptjobs.trainers.megatron.checkpoint import count_in
 from ckptjobs.trainers.megatron_llm import files as megatron_llm
 from ckptjobs.trainers.save import TRACKER, Save
@@ -30,6 +31,10 @@ class MegatronCheckpoint(Checkpoint):
         self.files = _open(save)
         super().__init__(save, self.files.format)
 
+    @property
+    def has_lora(self) -> bool:
+        return lora.is_among(self.files.saved_names())
+
     def _read_state(self) -> State:
         weights = huggingface.tensors(self.files)
         return State(weights, list(self.files.replicas.values()) if isinstance(self.files, legacy.Legacy) else ())
@@ -42,10 +47,15 @@ class MegatronCheckpoint(Checkpoint):
 
     def trained_vocab_size(self, run: RunFiles, origin_size: int) -> int | None:
         """Rows past the run's words are padding, so a run with fewer words keeps the origin's number."""
+        if self.has_lora and not any(name.endswith(names.EMBEDDING) for name in self.files.saved_names()):
+            return None
         words = count_in(self.files.args, "vocab_size", self.files.folder) or 0
         return max(words, run.tokenizer.least_size if run.tokenizer else 0, origin_size)
 
     def derived_model(self, selection: Selection, vocab_size: int | None) -> ModelFolder:
+        if self.has_lora:
+            cause = "it holds LoRA weights, which need the model that they adapt"
+            raise Refusal(self.save.folder, cause, "Use `ckptjobs convert` with --origin-hf-dir and --lora.")
         tokenizer = self.run_files(selection).tokenizer
         model, config = without_origin.derive_config(
             self.files,
@@ -72,6 +82,8 @@ class MegatronCheckpoint(Checkpoint):
                 return True
             return False
 
+        if self.has_lora:
+            return replace(lora.find(self.files, origin, selection, skip), dropped=dropped)
         converted = huggingface.convert(
             self.files,
             origin.config,
@@ -112,7 +124,9 @@ def _holds(save: Save, name: str, signs: Iterable[bytes]) -> bool:
 
 class Megatron(Trainer):
     name = "Megatron"
-    options = frozenset({"megatron_flags", "model_type", "glu_rows", "family", "transformer_impl"})
+    options = frozenset(
+        {"megatron_flags", "model_type", "glu_rows", "family", "transformer_impl", "lora", "lora_alpha"}
+    )
     save_names = ("iter_([0-9]{1,18})",)
     trackers = (TRACKER,)
     needs_tracker = True

@@ -58,6 +58,13 @@ class Rank:
             raise Refusal(self.path, f"args.{name} must be a count, not {brief(value)}", _FOREIGN)
         return value
 
+    def require_grouped_rows(self) -> None:
+        version = self.tree.get("checkpoint_version", 0)
+        if not isinstance(version, int | float) or not version >= 2:
+            order = "below 2.0 the query_key_value rows have another order"
+            fix = "Load it in the trainer and save it again."
+            raise Refusal(self.path, f"its checkpoint_version is {brief(version)}, and {order}", fix)
+
     @property
     def models(self) -> list[dict[Any, Any]]:
         """The state of each virtual stage, in order."""
@@ -108,13 +115,18 @@ def rank_files(save: Save) -> list[str]:
     return [f"{rank}/{name}" for rank, names in inside.items() for name in names if name.startswith("model_")]
 
 
-def signs(save: Save) -> tuple[bool, bool]:
-    """Whether the first rank has args that only this fork has, and a `language_model`, as before Megatron Core."""
+def first_rank(save: Save) -> Rank | None:
+    """None if there is none that can be read."""
     paths = (save.folder / name / file for name in save.names if _RANK_FOLDER.fullmatch(name) for file in _MODEL_FILES)
     try:
-        rank = next(map(_rank, filter(storage.exists, paths)), None)
+        return next(map(_rank, filter(storage.exists, paths)), None)
     except Refusal:
-        return False, False
+        return None
+
+
+def signs(save: Save) -> tuple[bool, bool]:
+    """Whether the first rank has args that only this fork has, and a `language_model`, as before Megatron Core."""
+    rank = first_rank(save)
     if rank is None:
         return False, False
     model = rank.tree.get("model", rank.tree.get("model0"))

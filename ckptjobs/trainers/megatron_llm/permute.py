@@ -16,7 +16,7 @@ from ckptjobs.formats.torch_file import Saved
 from ckptjobs.models import rotary
 from ckptjobs.storage.location import Location
 from ckptjobs.tensors.lazy import Lazy
-from ckptjobs.trainers.agreement import brief, dotted
+from ckptjobs.trainers.agreement import dotted
 from ckptjobs.trainers.megatron_llm import files
 from ckptjobs.trainers.megatron_llm.files import Rank
 from ckptjobs.trainers.megatron_llm.optimizer import Keys, owners_of
@@ -46,10 +46,7 @@ class _Heads(NamedTuple):
 
 
 def _heads(rank: Rank, tp: int) -> _Heads:
-    version = rank.tree.get("checkpoint_version", 0)
-    if not isinstance(version, int | float) or not version >= 2:
-        cause = f"its checkpoint_version is {brief(version)}, and below 2.0 the query_key_value rows have another order"
-        raise Refusal(rank.path, cause, "Load it in the trainer and save it again.")
+    rank.require_grouped_rows()
     hidden, heads = rank.count("hidden_size"), rank.count("num_attention_heads")
     groups, size = rank.count("num_attention_heads_kv", heads), rank.count("kv_channels", hidden // heads)
     if size % 2:

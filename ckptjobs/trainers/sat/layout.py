@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.storage.location import Location
 from ckptjobs.tensors.dtypes import INT8
-from ckptjobs.tensors.lazy import Lazy, join
+from ckptjobs.tensors.lazy import Lazy
+from ckptjobs.trainers.tensor_parallel import WHOLE, Cut
 
 GLM, DEFAULT = "GLM-130B", "SAT default"
 SCALE = "_scale"
@@ -68,12 +69,6 @@ def has_own_scales(name: str) -> bool:
     return in_layer(name) in (DENSE + SCALE, DOWN + SCALE)
 
 
-class Cut(NamedTuple):
-    axis: int
-    blocks: tuple[int, ...]
-    """The tensor is these blocks end to end, and a rank holds its part of each. The sizes are a saved rank's."""
-
-
 @dataclass(frozen=True)
 class Layout:
     """What the shapes of a checkpoint's ranks say. Sizes that are cut are a rank's, with int4 columns unpacked."""
@@ -110,12 +105,11 @@ class Layout:
     def _packing(self, name: str, axis: int) -> int:
         return 2 if self.bits == 4 and axis == 1 and in_layer(name) in LINEAR else 1
 
-    def cut(self, name: str) -> Cut | None:
-        """None for a tensor that each rank has at full size."""
+    def cut(self, name: str) -> Cut:
         for axis, role in enumerate(_axes(name) or ()):
             if role in self.blocks:
                 return Cut(axis, tuple(size // self._packing(name, axis) for size in self.blocks[role]))
-        return None
+        return WHOLE
 
     def copies(self, name: str) -> list[Lazy]:
         return [rank[name] for rank in self.ranks]
@@ -127,10 +121,9 @@ class Layout:
     def shards(self, name: str, tp: int) -> list[Lazy]:
         """What each of `tp` ranks holds. The degree must fit."""
         held, cut = self.copies(name), self.cut(name)
-        if cut is None or tp == self.tp:
+        if cut is WHOLE or tp == self.tp:
             return [held[self.feeders(rank, tp)[0]] for rank in range(tp)]
-        wholes = [join(parts, cut.axis) for parts in zip(*(t.split(cut.blocks, cut.axis) for t in held), strict=True)]
-        return [join(parts, cut.axis) for parts in zip(*(t.chunk(tp, cut.axis) for t in wholes), strict=True)]
+        return cut.split(cut.join(held), tp)
 
     def misfits(self) -> Iterator[str]:
         sizes = {"hidden": self.hidden} | {role: sum(blocks) for role, blocks in self.blocks.items()}

@@ -5,15 +5,18 @@ from dataclasses import replace
 from ckptjobs.core import limits
 from ckptjobs.core.errors import Refusal, some
 from ckptjobs.engine import receipt
-from ckptjobs.models.training.state import Replica, State
+from ckptjobs.models.training.state import State
+from ckptjobs.storage.location import Location
 from ckptjobs.storage.sources import RESTORE
 from ckptjobs.tensors.lazy import Lazy, stack
 from ckptjobs.tensors.values import same_bits
+from ckptjobs.trainers import tensor_parallel
 from ckptjobs.trainers.agreement import brief
 from ckptjobs.trainers.sat import files as sat
 from ckptjobs.trainers.sat import layout as layouts
 from ckptjobs.trainers.sat.layout import Layout
 from ckptjobs.trainers.save import Save
+from ckptjobs.trainers.tensor_parallel import WHOLE
 
 WHOLE_VOCABULARY = "whole_vocabulary"
 """A receipt's detail, since one rank's shapes cannot show it."""
@@ -78,14 +81,12 @@ def _distinct(scales: list[Lazy]) -> Lazy:
 
 
 def replicated(layout: Layout) -> list[str]:
-    return [name for name in layout.names if not layout.cut(name) and not layouts.has_own_scales(name)]
+    return [name for name in layout.names if layout.cut(name) is WHOLE and not layouts.has_own_scales(name)]
 
 
-def state(layout: Layout) -> State:
+def state(layout: Layout, where: Location) -> State:
     """What one rank would hold."""
-    weights = {
-        name: _distinct(layout.copies(name)) if layouts.has_own_scales(name) else layout.shards(name, 1)[0]
-        for name in layout.names
-    }
-    others = [Replica(name, weights[name], copy) for name in replicated(layout) for copy in layout.copies(name)[1:]]
-    return State(weights, others)
+    cuts = {name: layout.cut(name) for name in layout.names if not layouts.has_own_scales(name)}
+    whole = tensor_parallel.joined(layout.ranks, cuts, where)
+    weights = {name: whole.weights[name] if name in cuts else _distinct(layout.copies(name)) for name in layout.names}
+    return State(weights, whole.replicas)

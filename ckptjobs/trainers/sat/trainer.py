@@ -16,7 +16,7 @@ class SatCheckpoint(OwnNamesOnly):
         self.files, self.layout = model.read(save)
 
     def _read_state(self) -> State:
-        return model.state(self.layout)
+        return model.state(self.layout, self.save.folder)
 
     def describe(self) -> Description:
         folder = self.save.folder
@@ -29,10 +29,12 @@ class SatCheckpoint(OwnNamesOnly):
 
 class Sat(Trainer):
     name = "SAT"
-    job = "sat-reshard"
     save_names = ("([0-9]{1,18})",)
     trackers = (LATEST,)
     needs_tracker = True
+
+    def job_for(self, save: Save) -> str:
+        return "sat-reshard"
 
     def weight_files(self, save: Save) -> list[str]:
         return list(filter(files.RANK_FILE.fullmatch, save.names))

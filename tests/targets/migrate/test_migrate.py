@@ -272,7 +272,6 @@ def test_diff_finds_a_changed_moment_and_another_step(tmp_path):
     ("make", "name"),
     [
         (lambda params: torch.optim.SGD(params, momentum=0.9), "SGD"),
-        (lambda params: torch.optim.Muon([param for param in params if param.ndim == 2]), "Muon"),
         (lambda params: torch.optim.AdamW(params, amsgrad=True), "AMSGrad"),
         *((getattr(torch.optim, name), name) for name in ("RAdam", "NAdam", "Adamax", "Adafactor", "RMSprop")),
     ],

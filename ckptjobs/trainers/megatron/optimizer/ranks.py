@@ -16,12 +16,13 @@ from ckptjobs.storage.location import Location
 from ckptjobs.tensors.lazy import Lazy, join
 from ckptjobs.trainers.megatron import legacy_writer, names
 from ckptjobs.trainers.megatron.checkpoint import Degrees
-from ckptjobs.trainers.megatron.cuts import WHOLE, Cuts
+from ckptjobs.trainers.megatron.cuts import Cuts
 from ckptjobs.trainers.megatron.dist import Distributed
 from ckptjobs.trainers.megatron.legacy import OLD_EXPERTS, Legacy
 from ckptjobs.trainers.megatron.names import EMBEDDING, EXPERTS, LAYER, OUTPUT
 from ckptjobs.trainers.megatron.optimizer import order, pipeline
 from ckptjobs.trainers.megatron.optimizer.order import Build
+from ckptjobs.trainers.tensor_parallel import WHOLE
 
 Rank = tuple[int, int]
 """The stage, and the rank within it."""
