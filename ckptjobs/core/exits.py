@@ -17,7 +17,7 @@ _NOT_ALLOWED = {errno.EACCES, errno.EPERM, errno.EROFS}
 _GO_ON = "Run the same command again to go on: files that were finished are kept."
 
 
-def is_the_users_to_mend(error: Refusal | OSError) -> bool:
+def is_user_error(error: Refusal | OSError) -> bool:
     """Otherwise the machine has failed, and another try may succeed."""
     return isinstance(error, Refusal) or error.errno in _WRONG_PATH | _NOT_ALLOWED
 
@@ -32,12 +32,12 @@ def outcome(work: Callable[[], int | None]) -> tuple[int, str]:
         return FAILED, str(difference)
     except OSError as error:
         what = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        if is_the_users_to_mend(error):
+        if is_user_error(error):
             return REFUSED, f"{what}.\nCheck the path{' and its permissions' if error.errno in _NOT_ALLOWED else ''}."
         if error.errno is None:  # another program failed, and has said why
             return FAILED, f"{what}.\nMend that, and run the same command again."
-        mend = "Free some space" if error.errno in NO_ROOM else "Check the disk or the network"
-        return FAILED, f"{what}.\n{mend}. {_GO_ON}"
+        fix = "Free some space" if error.errno in NO_ROOM else "Check the disk or the network"
+        return FAILED, f"{what}.\n{fix}. {_GO_ON}"
     except MemoryError:
         return FAILED, f"out of memory.\nAsk for more, or lower --workers. {_GO_ON}"
     except (Stopped, KeyboardInterrupt) as stop:

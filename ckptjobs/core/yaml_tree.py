@@ -22,7 +22,7 @@ MOST_VALUES = 200_000  # an alias counts as all that it stands for
 
 Model = TypeVar("Model", bound=BaseModel)
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_MEND = "Mend that line."
+_FIX = "Fix that line."
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class Node:
     spelling: str = ""
     """Of a scalar. Its `value` is None if this is empty or a null."""
 
-    def refuse(self, cause: str, fix: str = _MEND) -> Refusal:
+    def refuse(self, cause: str, fix: str = _FIX) -> Refusal:
         return Refusal(f"{self.file}, line {self.line}", cause, fix)
 
     def plain(self) -> object:

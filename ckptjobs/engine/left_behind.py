@@ -11,7 +11,7 @@ from ckptjobs.storage.location import Location, absolute, relative
 
 
 def left_behind(home: Location, model_folder: Location, read: Iterable[Location]) -> list[str]:
-    """`model_folder` is the save's `home` or lies in it. Names that differ only in a rank's number become a pattern."""
+    """`model_folder` is the save's `home` or is in it. Names that differ only in a rank's number become a pattern."""
     paths = {absolute(path) for path in read}
     folders_of_paths = {path.parent for path in paths}
     used = paths | folders_of_paths | {parent for folder in folders_of_paths for parent in folder.parents}

@@ -82,7 +82,7 @@ class _Sums:
         self.hash = xxh3_128()
 
     def add(self, block: Block, pages: memoryview) -> None:
-        """Take the next block, which lies at `block.lead`, and put in the trailers that need the sums before them."""
+        """Take the next block, which is at `block.lead`, and put in the trailers that need the sums before them."""
         at = block.lead
         if self._crcs is not None:
             for part, size, start, _ in block.pieces:

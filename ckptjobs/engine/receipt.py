@@ -83,7 +83,7 @@ def _known_of(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read(folder: Location, checked: bool = False) -> Receipt | None:
-    """The folder's receipt, or None if it has none. `checked` also holds it to its own checksum."""
+    """The folder's receipt, or None if it has none. `checked` also verifies its own checksum."""
     path = folder / NAME
     if not storage.is_file(path):
         return None

@@ -97,7 +97,7 @@ class Replacement:
     _audit: Audit = field(default_factory=Audit)
 
     def deletable(self, folder: Location) -> Entries:
-        """All that the old output holds, or a refusal if any of it must stay. `folder` is where it lies now."""
+        """All that the old output holds, or a refusal if any of it must stay. `folder` is where it is now."""
         if not storage.is_dir(folder):
             raise Refusal(self.output, "this output is a file, not a folder", ELSEWHERE)
         if not self.force:

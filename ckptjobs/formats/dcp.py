@@ -157,7 +157,7 @@ class Contents(Mapping[str, Lazy]):
         return self._tensors[name]
 
     def chunks(self, name: str) -> list[Tile]:
-        """Each with its offsets, and not yet held against the tensor's shape."""
+        """Each with its offsets, and not yet compared with the tensor's shape."""
         if name in self._chunks:
             packed, chunks = self._chunks[name]
             return list(zip(marshal.loads(packed), chunks, strict=True))

@@ -88,7 +88,7 @@ def _dtensor_tiles(state: Any, shape: Shape, name: str, file: SourceFile) -> lis
 
 
 def tiles_of(local: Lazy, shape: Shape, placements: Sequence[Placement], name: str, file: SourceFile) -> list[Tile]:
-    """Where one rank's shard lies in the whole tensor. Fields that make no sense raise what Python does for them."""
+    """Where one rank's shard is in the whole tensor. Fields that make no sense raise what Python does for them."""
     axes = [[range(size)] for size in shape]
     for kind, fields, ranks, rank in placements:
         if kind in ("Shard", "StridedShard"):

@@ -17,7 +17,7 @@ _OTHER_LAYOUT = "Load into a tensor that is replicated or sharded, and redistrib
 
 class Part(NamedTuple):
     corner: Shape
-    """Where it lies in the whole tensor."""
+    """Where it is in the whole tensor."""
     local: torch.Tensor
 
 

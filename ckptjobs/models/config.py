@@ -43,7 +43,7 @@ class Config:
         return [*self._values, *(f"{name}.{key}" for name, section in sections.items() for key in section)]
 
     def refuse(self, cause: str) -> Refusal:
-        return Refusal(self.where, cause, "Mend the config, or name the model that was trained.")
+        return Refusal(self.where, cause, "Fix the config, or name the model that was trained.")
 
 
 def _rotary(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class Form:
     unused: Mapping[str, str] = field(default_factory=dict)
     """Parts that are not here, and that Megatron never reads -> the part that fills them, or `zeros`."""
     shards: Formula | None = None
-    """The rows lie in so many tensors, all but the last of one length."""
+    """The rows are in so many tensors, all but the last of one length."""
 
 
 @dataclass(frozen=True)

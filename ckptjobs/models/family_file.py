@@ -145,7 +145,7 @@ def _shape(name: Text, table: Table) -> tuple[list[Formula | None], dict[str, Fo
         raise refuse(name, f"the rule for {name} has no shape", "Add one, such as `shape: [hidden_size]`.")
     in_parts = [axis for axis in axes if isinstance(axis, Table)]
     if len(in_parts) > 1 or not all(in_parts):
-        raise refuse(in_parts[-1], "one axis at most may have parts, and one part at least", "Mend the shape.")
+        raise refuse(in_parts[-1], "one axis at most may have parts, and one part at least", "Fix the shape.")
     if not in_parts:
         return [None, *map(_formula, axes[1:])], {WHOLE_TENSOR: _formula(axes[0])}
     return [None if isinstance(axis, Table) else _formula(axis) for axis in axes], _formulas(in_parts[0])
@@ -157,7 +157,7 @@ def _rule(name: Text, table: Table, stacked: bool) -> Rule:
     forms = [_form(way, name, parts, stacked) for way in ways]
     cut = _word(table, "cut", "whole", get_args(CutKind))
     if len(shape) < 2 and (cut == "columns" or any(form.transposed for form in forms)):
-        raise refuse(name, f"{name} has one axis, so no columns", "Mend the shape or the rule.")
+        raise refuse(name, f"{name} has one axis, so no columns", "Fix the shape or the rule.")
     return Rule(
         _holdings(name, parts),
         forms,

@@ -88,7 +88,7 @@ class Formula:
         return value
 
     def refuse(self, names: Names, cause: str) -> Refusal:
-        fix = f"Mend the config, or name the model that was trained. The family reads it in {self.where}."
+        fix = f"Fix the config, or name the model that was trained. The family reads it in {self.where}."
         return Refusal(names.where, cause, fix)
 
 

@@ -191,7 +191,7 @@ class Model:
         return len(names), all(self._on_disk[name].shape == shapes[name] for name in names)
 
     def to_hf(self, tensors: Mapping[str, Lazy], where: str) -> tuple[Tensors, Tensors]:
-        """The tensors under Hugging Face's names, and those that no rule takes. Absent ones are passed over."""
+        """The tensors under Hugging Face's names, and those that no rule takes. Absent ones are skipped."""
         self.require_shapes(tensors, self.megatron_shapes, where)
         left = dict(tensors)
         made: Tensors = {}
@@ -206,7 +206,7 @@ class Model:
         return made, left
 
     def to_megatron(self, tensors: Mapping[str, Lazy], where: str) -> tuple[Tensors, Tensors]:
-        """The tensors under Megatron's canonical names, and those that no rule takes. Absent ones are passed over."""
+        """The tensors under Megatron's canonical names, and those that no rule takes. Absent ones are skipped."""
         self.require_shapes(tensors, self.hf_shapes, where)
         left = dict(tensors)
         made: Tensors = {}

@@ -128,7 +128,7 @@ class FromStateDict(JobOptions):
     lora: Literal["adapter", "merge"] | None = None
     """Write LoRA weights as an `adapter` that peft loads, or `merge` them. The default refuses them."""
     lora_alpha: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """LoRA's alpha, for a scale of alpha / rank, where no adapter_config.json lies beside the checkpoint."""
+    """LoRA's alpha, for a scale of alpha / rank, where no adapter_config.json is beside the checkpoint."""
     lora_config: Folder | None = None
     """The trainer's adapter_config.json. Needed for rsLoRA and for alphas that differ by module."""
 

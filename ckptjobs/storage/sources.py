@@ -118,7 +118,7 @@ def require_unchanged(files: Iterable[SourceFile]) -> None:
 
 
 def named_by(index: Location, name: object) -> Location:
-    """The file that an index names, which must lie in the index's own folder or below."""
+    """The file that an index names, which must be in the index's own folder or below."""
     if not isinstance(name, str) or not name.isprintable() or name.startswith("/") or ".." in PurePosixPath(name).parts:
         raise Refusal(index, f"it names a file outside the checkpoint: {name!r:.200}", "Use an undamaged checkpoint.")
     if len(os.fsencode(name)) > 255:
@@ -132,9 +132,9 @@ def parse_json(
     try:
         value = json.loads(data, object_hook=object_hook)
     except (ValueError, RecursionError) as error:
-        raise Refusal(where, f"this is not valid JSON ({error})", "Mend the file, or copy it again.") from None
+        raise Refusal(where, f"this is not valid JSON ({error})", "Fix the file, or copy it again.") from None
     if not isinstance(value, dict):
-        raise Refusal(where, "this JSON is not an object", "Mend the file, or copy it again.")
+        raise Refusal(where, "this JSON is not an object", "Fix the file, or copy it again.")
     return value
 
 

@@ -173,7 +173,7 @@ class Computed(Lazy):
 
 
 class Moved(Lazy):
-    """A tensor whose bits lie in a file or in other tensors. It passes a request on, and waits for nothing."""
+    """A tensor whose bits are in a file or in other tensors. It passes a request on, and waits for nothing."""
 
     __slots__ = ()
 

@@ -28,7 +28,7 @@ _CHEAP_REMAINDER = 64 << 20
 
 
 class _Progress:
-    """What has been read of one record: the sum of an unbroken start, and of pieces that lie beyond it."""
+    """What has been read of one record: the sum of an unbroken start, and of pieces that are beyond it."""
 
     __slots__ = ("crc", "end", "pieces", "read")
 

@@ -64,7 +64,7 @@ def assemble(dtype: DType, shape: Shape, tiles: Sequence[Tile], where: Location,
                 slabs[first].append((at, part))
                 continue
             if (budget := budget - (stop - first)) < 0:
-                raise refuse("overlap, or lie on no grid")
+                raise refuse("overlap, or are on no grid")
             for index, (low, high) in enumerate(pairwise(edges[first : stop + 1]), first):
                 slabs[index].append((replaced(at, axis, low), part.narrow(axis, low - at[axis], high - low)))
         starts = (replaced(corner, axis, low) for low in edges)
@@ -75,5 +75,5 @@ def assemble(dtype: DType, shape: Shape, tiles: Sequence[Tile], where: Location,
         if part.dtype is not dtype:
             raise refuse(f"are of two dtypes, {dtype} and {part.dtype}")
         if not len(at) == part.ndim == len(shape) or any(map(int.__gt__, map(int.__add__, at, part.shape), shape)):
-            raise refuse(f"do not fit its shape {list(shape)}: one of {list(part.shape)} lies at {list(at)}")
+            raise refuse(f"do not fit its shape {list(shape)}: one of {list(part.shape)} is at {list(at)}")
     return zeros(dtype, shape) if 0 in shape else slab(tiles, (0,) * len(shape), 0)

@@ -25,7 +25,7 @@ def _inputs(model: Any) -> dict[str, torch.Tensor] | None:
 def forward_faults(folder: hf.ModelFolder, trust_remote_code: bool) -> list[str]:
     """Unlike all else here, this takes the model's size in memory."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    with architecture.refusing(folder.name, "transformers cannot build this model", f"Mend its {file_names.CONFIG}."):
+    with architecture.refusing(folder.name, "transformers cannot build this model", f"Fix its {file_names.CONFIG}."):
         kind = architecture.model_class(folder, trust_remote_code)
     try:
         with architecture.refusing(folder.name, "transformers cannot load and run it", ""), torch.no_grad():

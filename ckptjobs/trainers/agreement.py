@@ -58,7 +58,7 @@ def require_same_facts(folder: Location, by_rank: Mapping[str, Mapping[str, str]
 
 
 def require_own_names(saved_as: Mapping[Location, str]) -> None:
-    """Refuse files that lie under another rank's name. `saved_as` has the name that `torch.save` stored in each."""
+    """Refuse files that are under another rank's name. `saved_as` has the name that `torch.save` stored in each."""
     renamed = []
     for path, stored in saved_as.items():
         now, then = _RANK_IN_NAME.match(path.name), _RANK_IN_NAME.match(stored)

@@ -15,7 +15,7 @@ def installed() -> list[Trainer]:
 
 def _loaded(entry: EntryPoint) -> Trainer:
     where = f"the entry point {entry.name} = {entry.value}, in {GROUP}"
-    fix = f"Mend or uninstall {entry.dist.name if entry.dist else 'its package'}."
+    fix = f"Fix or uninstall {entry.dist.name if entry.dist else 'its package'}."
     try:
         kind = entry.load()
         trainer = kind() if isinstance(kind, type) else kind

@@ -43,7 +43,7 @@ def _iteration_inside(home: Location) -> Iteration | None:
     try:
         return next((iteration for iteration in found if iteration is not None), None)
     except OSError as error:
-        if not exits.is_the_users_to_mend(error):
+        if not exits.is_user_error(error):
             raise
         return None
 

@@ -104,7 +104,7 @@ def _quoted(text: str) -> str:
 
 
 def _seen_from(manifest: Path, path: Location) -> str:
-    """Relative for what lies beside the manifest, so that the two can move together."""
+    """Relative for what is beside the manifest, so that the two can move together."""
     if isinstance(path, Url):
         return str(path)
     path, home = Path(os.path.abspath(path)), storage.real(manifest).parent

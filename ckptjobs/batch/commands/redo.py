@@ -26,7 +26,7 @@ class Options(OnRun):
 
 
 def _rows(ledger: Ledger, options: Options) -> list[ItemStatus]:
-    """With a save that `latest` passed over, too."""
+    """With a save that `latest` skipped, too."""
     seen = survey.take(ledger)
     found = seen.runs.get(options.run)
     if found and options.iteration in items.admitted(found.run, found.saves) and found.run.output.uses("iteration"):

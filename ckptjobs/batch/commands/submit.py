@@ -1,4 +1,4 @@
-"""Send a manifest's pending and stale items to Slurm, and delete what `keep` lets go."""
+"""Send a manifest's pending and stale items to Slurm, and delete the outputs that `keep` has no place for."""
 
 from ckptjobs.batch import manifest
 from ckptjobs.batch.commands.shared import Starting

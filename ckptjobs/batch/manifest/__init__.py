@@ -407,7 +407,7 @@ def _is_hub_id(text: str, manifest: Path) -> bool:
 
 
 def _slurm(job: str, shared: Slurm, node: Node | None, is_own: bool) -> Slurm:
-    """A job either runs on ranks or can be spread over tasks. What is meant for the other kind passes it by."""
+    """A job either runs on ranks or can be spread over tasks. What is meant for the other kind is ignored."""
     given = node.typed(Slurm) if node else Slurm()
     unused = ("tasks",) if "nproc" in jobs.options_of(job).model_fields else ("nodes", "tasks_per_node")
     if node and is_own and (wrong := [key for key in unused if getattr(given, key) > 1]):

@@ -138,7 +138,7 @@ def _digest(listing: Callable[[], _Files], whole: bool) -> str:
         large = [path for path, size in files.values() if _is_large(path, size)]
         return f"{outline}:{digest(overlapped(_checksum, large))}" if files else ""
     except OSError as error:
-        if not exits.is_the_users_to_mend(error):
+        if not exits.is_user_error(error):
             raise
         return ""
 

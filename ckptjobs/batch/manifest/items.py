@@ -78,7 +78,7 @@ class Item:
         return {"iteration": "final"} if "final" in self.run.words and save.home == self.run_folder else {}
 
     def basis(self, save: Save | None) -> str:
-        """A digest of all that a user would change to mend a refusal or a failure."""
+        """A digest of all that a user would change to fix a refusal or a failure."""
         folders = [*self.variant.folders.values(), self.output, *([save.folder] if save else [])]
         looks = map(_look, folders)
         return digest([save and save.fingerprint, self.variant.digest, self.variant.options, self._blocks(), *looks])
@@ -110,7 +110,7 @@ def _look(folder: Location) -> list[object]:
         paths = [folder] if storage.is_file(folder) else storage.retried(lambda: list(folder.iterdir()))
         return [folder, {path.name: _look_at_file(path) for path in paths}]
     except OSError as error:
-        if not exits.is_the_users_to_mend(error):
+        if not exits.is_user_error(error):
             raise
         return [folder, error.errno]
     except Refusal as refusal:
@@ -220,5 +220,5 @@ def require_own_outputs(items: Collection[Item]) -> None:
         above = [str(path) for path in (folder, *located(folder).parents)]
         outer = next((owners[path] for path in above if path in owners), None)
         if outer:
-            cause = f"the output of {item} lies inside that of {outer} (line {outer.run.line}), {outer.output}"
+            cause = f"the output of {item} is inside that of {outer} (line {outer.run.line}), {outer.output}"
             raise item.run.refuse(cause, "Give them separate folders.")

@@ -254,7 +254,7 @@ def _turn_away(ledger: Ledger, rows: Sequence[ItemStatus], said: str) -> int:
     reason = f"sbatch did not take the job: {said}"
     attempts.turn_away(ledger, rows, reason)
     passing = is_full or any(words in said.lower() for words in _PASSING)
-    fix = "The next submit tries again." if passing else "Mend the manifest's `slurm` settings."
+    fix = "The next submit tries again." if passing else "Fix the manifest's `slurm` settings."
     log.error("%s", rows[0].item.run.refuse(reason, fix))
     return exits.FAILED if passing else exits.REFUSED
 

@@ -116,7 +116,7 @@ def _row_of(case: ItemFacts, origin_now: Callable[[Variant], str]) -> ItemStatus
         elif verdict.state not in ("done", "pruned"):
             row = overdue.checked(row, case.waiting_since, is_overtaken=order(item.iteration) < case.newest)
     except (Refusal, OSError) as error:
-        if not known and exits.is_the_users_to_mend(error):  # the folder is someone else's
+        if not known and exits.is_user_error(error):  # the folder is someone else's
             return None
         row = replace(row, verdict=Verdict.of(error))
     return replace(row, skipped=True) if is_accepted(row) else row
@@ -244,7 +244,7 @@ def _require_one_meaning(row: ItemStatus, save: Save, case: ItemFacts) -> None:
 
 
 def _due(row: ItemStatus) -> Verdict:
-    """What has gone wrong fails `status` until it is converted, since a change need not have mended it."""
+    """What has gone wrong fails `status` until it is converted, since a change need not have fixed it."""
     record, fault = row.record, _fault(row)
     setback = record.reason if record.ending == "interrupted" else _last_attempt(record)
     reason = "; ".join(filter(None, [fault or row.standing.stale, setback]))

@@ -40,7 +40,7 @@ class Verdict:
 
     @staticmethod
     def of(error: Refusal | OSError) -> "Verdict":
-        return Verdict("refused" if exits.is_the_users_to_mend(error) else "failed", str(error).replace("\n", " "))
+        return Verdict("refused" if exits.is_user_error(error) else "failed", str(error).replace("\n", " "))
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class ItemStatus:
     verdict: Verdict
     skipped: bool = False
     surplus: bool = False
-    """It has an output that `keep` lets go."""
+    """It has an output that `keep` discards."""
     displaced: bool = False
     """`keep` has no place for it, or soon will have none."""
     stuck: bool = False

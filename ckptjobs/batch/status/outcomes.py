@@ -90,7 +90,7 @@ def _in_queue(record: Record, queue: Mapping[str, slurm.Job]) -> Verdict | None:
         return Verdict("running", f"on {', '.join(nodes)}")
     stuck = [job for job in jobs if job.stuck and not (job.detail == "JobHeldUser" and (record.held or record.on_hold))]
     if stuck:
-        fix = "Release it with `scontrol release`, or mend the manifest's `slurm` and use `ckptjobs cancel`."
+        fix = "Release it with `scontrol release`, or fix the manifest's `slurm` and use `ckptjobs cancel`."
         return Verdict("queued", f"Slurm: {stuck[0].detail}, so the job will not start by itself. {fix}", alarm=True)
     if jobs:
         return Verdict("queued", "" if jobs[0].detail == "None" else f"Slurm: {jobs[0].detail}")
@@ -105,5 +105,5 @@ def _last_word(record: Record, note: Note | None, job: slurm.Job | None) -> Note
         return Note("done")
     if note is None and record.task_format != TASK_FORMAT:
         return Note("interrupted", "ckptjobs was upgraded while its job was queued", record.failures)
-    how = f"as {job.state}" if job and not job.alive else "without a word"
+    how = f"as {job.state}" if job and not job.alive else "with no report"
     return note or Note("failed", f"the job ended {how}; see its log", record.failures + 1)

@@ -76,7 +76,9 @@ def status(survey: Survey, states: Collection[str] = (), with_pruned: bool = Fal
     lines = table([list(_COLUMNS.values()), *([entry[key] for key in _COLUMNS] for entry in shown)])
     counts = ", ".join(f"{count} {state}" for state, count in Counter(entry["state"] for entry in found).items())
     alarms = sum(entry["alarm"] for entry in found)
-    return f"{lines}\n{counts}".lstrip("\n") + (f"; {alarms} to see to" if alarms else "")
+    return f"{lines}\n{counts}".lstrip("\n") + (
+        f"; {alarms} {'needs' if alarms == 1 else 'need'} attention" if alarms else ""
+    )
 
 
 def complain(survey: Survey) -> None:

@@ -1,4 +1,4 @@
-"""Which iterations of one run `keep` lets go. keep.py deletes them."""
+"""Which iterations of one run `keep` discards. keep.py deletes them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -35,7 +35,7 @@ def _without_a_place(keep: Keep, rows: Mapping[int, ItemStatus], holders: Collec
 
 
 def applied(rows: Sequence[ItemStatus], keep: Keep) -> list[ItemStatus]:
-    """One run's rows, with the outputs marked that `keep` lets go, and no conversion due that it would delete."""
+    """One run's rows, with the outputs marked that `keep` discards, and no conversion due that it would delete."""
     series: dict[int | None, dict[int, ItemStatus]] = {}
     for row in rows:
         if isinstance(row.item.iteration, int) and not row.superseded:
@@ -92,7 +92,7 @@ def _displaced(row: ItemStatus) -> ItemStatus:
 
 
 def explained(row: ItemStatus, reader: str | None) -> ItemStatus:
-    """The row of an output that `keep` lets go, with what will become of it. `reader` is a run that still needs it."""
+    """The row of an output that `keep` discards, with what will become of it. `reader` is a run that still needs it."""
     if reader:
         return _noting(replace(row, surplus=False), f"`keep` deletes it once the run {reader} is done with it")
     if row.standing.damage.cut_short or row.standing.damage.edited:

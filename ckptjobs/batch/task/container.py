@@ -44,7 +44,7 @@ def _leads_somewhere(link: Path) -> bool:
     try:
         return storage.exists(link)
     except OSError as error:
-        if not exits.is_the_users_to_mend(error):  # as a loop of links is
+        if not exits.is_user_error(error):  # as a loop of links is
             raise
         return False
 
@@ -109,7 +109,7 @@ def image_digest(container: Container) -> str:
 
 def require_image(container: Container) -> None:
     if container.image_is_file and not storage.is_file(Path(container.image)):
-        fix = "Build an image that has ckptjobs installed, or mend `container.image`."
+        fix = "Build an image that has ckptjobs installed, or fix `container.image`."
         raise Refusal(container.image, f"{container.runtime} needs the image as a file, and there is none here", fix)
 
 

@@ -72,8 +72,8 @@ def require_runnable(key: str, command: Sequence[Template], run: Run) -> None:
     folder, program = run.manifest.parent, words[0]
     if not shutil.which(folder / program if "/" in program else program):
         where = "is no file that can be run" if "/" in program else "is not on PATH"
-        fix = "Mend the name or PATH. Write a script beside the manifest as ./NAME, and make it executable."
+        fix = "Fix the name or PATH. Write a script beside the manifest as ./NAME, and make it executable."
         raise run.refuse(f"the `{key}` of the run {run.name!r} starts {program!r}, which {where}", fix)
     script = words[1] if words[1:] and Path(program).name in _SCRIPT_RUNNERS else ""
     if script.endswith(_SCRIPTS) and not script.startswith("-") and not storage.is_file(folder / script):
-        raise Refusal(folder / script, f"the `{key}` of the run {run.name!r} needs this script", "Mend its path.")
+        raise Refusal(folder / script, f"the `{key}` of the run {run.name!r} needs this script", "Fix its path.")

@@ -116,7 +116,7 @@ def load_config(model: hf.ModelFolder, trust_remote_code: bool) -> Any:
 
 def meta_model(origin: hf.ModelFolder, trust_remote_code: bool, vocab_size: int | None = None) -> Any:
     """The origin's model without weights, and unquantised."""
-    with refusing(origin.name, "transformers cannot build this model", f"Mend its {file_names.CONFIG}."):
+    with refusing(origin.name, "transformers cannot build this model", f"Fix its {file_names.CONFIG}."):
         kind = model_class(origin, trust_remote_code)
         config = load_config(origin, trust_remote_code)
         for section in (config, config.get_text_config()):

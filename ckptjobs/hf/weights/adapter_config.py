@@ -158,7 +158,7 @@ def locate(surroundings: Sequence[Location], adapters: Iterable[str]) -> Locatio
 
 
 def read(surroundings: Sequence[Location], choice: LoraChoice, adapters: Iterable[str]) -> Settings:
-    """From the file that was named or lies beside the weights, verl's note, and `--lora-alpha`. All must agree."""
+    """From the file that was named or is beside the weights, verl's note, and `--lora-alpha`. All must agree."""
     given, alpha = choice.config, choice.alpha
     path = given or locate(surroundings, adapters)
     meta_path = _first([folder / _VERL_META for folder in surroundings])

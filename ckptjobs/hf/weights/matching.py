@@ -24,7 +24,7 @@ class Found:
     beside: Sequence[str] = ()
     """Weights outside the prefix, under the checkpoint's names."""
     base: Tensors = field(default_factory=dict)
-    """The frozen model that lies beside an adapter, under its names on disk."""
+    """The frozen model that is beside an adapter, under its names on disk."""
     text_only: bool = False
     """The run trained the text part of a multimodal origin as a model of its own."""
     unbuilt: Collection[str] = ()

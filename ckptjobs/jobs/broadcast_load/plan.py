@@ -84,7 +84,7 @@ def prepare(save: Save, origin: ModelFolder, prefix: str | None, trust_remote_co
     replicas = [Replica(*replica) for replica in saved.replicas()]
     State(saved, replicas).require_equal_replicas(set(match.names.values()), where)
     if match.beside:
-        cause = f"the model is under {match.prefix!r}, but these weights lie outside that: {some(match.beside)}"
+        cause = f"the model is under {match.prefix!r}, but these weights are outside that: {some(match.beside)}"
         raise Refusal(where, cause, f"{RIGHT_ORIGIN} If they are no part of it, pass --prefix {match.prefix!r}.")
     found = {
         name: saved[key]

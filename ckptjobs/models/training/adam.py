@@ -109,7 +109,7 @@ class Group:
     others: Mapping[str, object] = field(default_factory=dict)
     """The plain entries of a torch optimizer's group, such as `fused`, for a target that is torch's too."""
     muon: Mapping[str, object] = field(default_factory=dict)
-    """For a group of Muon's, its settings in place of `betas`. Its momentum lies in `exp_avg`."""
+    """For a group of Muon's, its settings in place of `betas`. Its momentum is in `exp_avg`."""
 
     @classmethod
     def of(cls, saved: Mapping[str, Any], where: Location, decoupled: bool = True) -> "Group":
@@ -199,7 +199,7 @@ class Optimizer:
     def of(
         cls, weights: Tensors, trained: Mapping[str, Trained], groups: Sequence[Group], step: int, where: Location
     ) -> "Optimizer":
-        """`trained` has some of the weights' names. A master that is not the weight itself is held against it."""
+        """`trained` has some of the weights' names. A master that is not the weight itself is compared with it."""
         parameters = []
         slots: dict[str, dict[str, Lazy]] = {slot: {} for slot in SLOTS}
         membership = {}

@@ -36,7 +36,7 @@ def round_to(masters: Array, weights: Array, dtype: DType) -> bool:
 
 
 class Proven(Lazy):
-    """A master that is held against its weight wherever it is read, so no part of it reaches a file unchecked."""
+    """A master that is compared with its weight wherever it is read, so no part of it reaches a file unchecked."""
 
     __slots__ = ("master", "name", "weight", "where")
 

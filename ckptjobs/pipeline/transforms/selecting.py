@@ -13,7 +13,7 @@ from ckptjobs.pipeline.options import Conversion
 def drop(model: TrainedModel, conversion: Conversion) -> TrainedModel:
     patterns = model.selection.drop
     if beside := [name for name in model.beside if not patterns.match(name)]:
-        cause = f"the model is under {model.prefix!r}, but these weights lie outside that: {some(beside)}"
+        cause = f"the model is under {model.prefix!r}, but these weights are outside that: {some(beside)}"
         fix = f"{RIGHT_ORIGIN} If they are no part of the model, pass --prefix {model.prefix!r}."
         raise Refusal(model.where, cause, fix)
     dropped = set(filter(patterns.match, model.state.weights))

@@ -46,7 +46,7 @@ class DeepSpeedCheckpoint(Checkpoint):
             return ZeroFiles(tag, self.model_file)
         if tag.is_stage_3:
             cause = "at ZeRO stage 3 only the optimizer files hold the weights, and it has no *_optim_states.pt"
-            fix = "Restore them. If a model.safetensors lies beside the tag, `ckptjobs fsdp-to-hf` reads that."
+            fix = "Restore them. If a model.safetensors is beside the tag, `ckptjobs fsdp-to-hf` reads that."
             raise Refusal(tag.folder, cause, fix)
         if self.model_file.has_masters:
             log.warning("%s has no *_optim_states.pt, so these are the training weights, not the masters", tag.folder)
@@ -112,7 +112,7 @@ class DeepSpeedCheckpoint(Checkpoint):
         weights, trained = dict(self.state.weights), {}
         for name, master in self._masters.items():
             if not self._tag.is_stage_3 and name in self._module:
-                weights[name] = self._module[name]  # the master is then held against it
+                weights[name] = self._module[name]  # the master is then compared with it
             trained[name] = Trained(master, moments[0][name], moments[1][name], group_of[name])
         for name, kept in self.ties.items():
             weights[name] = weights[kept]

@@ -166,7 +166,7 @@ class Legacy(MegatronFiles):
         first = next((at for at, its in enumerate(held) if names.EMBEDDING in its), 0)
         last = next((at for at, its in enumerate(held) if names.final_norm(its) in its), len(held))
         if with_layers[0] < first or with_layers[-1] > last:
-            cause = "its pipeline stages are out of order: layers lie before the embeddings or after the last norm"
+            cause = "its pipeline stages are out of order: layers are before the embeddings or after the last norm"
             raise Refusal(self.folder, cause, "Put each file back into the folder that it was saved in.")
 
     def _weights(self, skip: Skip, family: Family | None, args: Mapping[str, Any]) -> dict[str, Lazy]:

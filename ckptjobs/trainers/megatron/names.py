@@ -95,7 +95,7 @@ def final_norm(names: Collection[str]) -> str:
 
 
 def is_routed(name: str) -> bool:
-    """Whether each routed expert has its own. A norm that they all share lies under `mlp.experts.` too."""
+    """Whether each routed expert has its own. A norm that they all share is under `mlp.experts.` too."""
     return f"{EXPERTS}linear_fc" in name
 
 

@@ -103,7 +103,7 @@ def _permuted(rank: Rank, name: str, places: list[tuple[Any, Keys]], heads: _Hea
     for tree, keys in places:
         holder = reduce(getitem, keys[:-1], tree)
         if isinstance(holder, tuple):
-            raise Refusal(rank.path, f"{dotted(keys)} lies in a tuple, where the trainer has a dict", _AS_SAVED)
+            raise Refusal(rank.path, f"{dotted(keys)} is in a tuple, where the trainer has a dict", _AS_SAVED)
         holder[keys[-1]] = own = _twin(holder[keys[-1]])
         data[own] = own.take(order)
     return torch_file.file(name, rank.tree, protocol=rank.protocol, data=data)

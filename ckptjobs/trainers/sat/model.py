@@ -30,7 +30,7 @@ def stated(saved: sat.RankFiles, key: str) -> int | None:
     value = (saved.config or {}).get(key)
     if value is not None and not (type(value) is int and 0 < value <= limits.TENSOR_BYTES):
         cause = f"{key} in its {sat.CONFIG} must be a count, not {brief(value)}"
-        raise Refusal(saved.folder, cause, "Mend the config, or move it away.")
+        raise Refusal(saved.folder, cause, "Fix the config, or move it away.")
     return value
 
 
