@@ -49,12 +49,6 @@ def to_float16(root, gb):
     return "convert in out --dtype float16"
 
 
-def to_fp8(root, gb):
-    llama(root / "in", gb)
-    fp8_llama(root / "origin", gb)
-    return "convert in out --origin-hf-dir origin --quantize-like-origin"
-
-
 def from_fp8(root, gb):
     fp8_llama(root / "in", gb)
     return "convert in out --dtype bfloat16"
@@ -96,7 +90,6 @@ def sat(bits):
 TRACKS = {
     "float32 to bfloat16": narrowing,
     "bfloat16 to float16": to_float16,
-    "to FP8": to_fp8,
     "from FP8": from_fp8,
     "LoRA merge": lora,
     "transposed experts": transposes,

@@ -101,7 +101,10 @@ def _require_same(model: TrainedModel) -> None:
 
 def _errors(quantization: Quantization) -> Measurement | None:
     squares = {name: sums for name, encoder in quantization.encoders.items() if (sums := encoder.squares())}
-    if not squares or len(squares) < len(quantization.encoders):
+    if len(squares) < len(quantization.encoders):
+        log.info("the quantisation error is not reported, as other processes wrote some of the weights")
+        return None
+    if not squares:
         return None
     figures = error_report.summary(squares)
     return Measurement({"quantization": figures}, error_report.text(figures))

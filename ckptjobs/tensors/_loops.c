@@ -123,16 +123,20 @@ INLINE int store(enum Kind kind, const float *restrict values, void *out, Py_ssi
 GROUP_PEAKS(peaks_2, u16, uint16_t, 0x7FFF)
 GROUP_PEAKS(peaks_4, u32, uint32_t, 0x7FFFFFFF)
 
+INLINE void fill_16(float *out, float number) { _Pragma("GCC unroll 1") EACH(i, 16) out[i] = number; }
+
 /* For each element of a run, its group's number. `out` has room for 15 more. */
 INLINE void spread(const Job *job, const Matrix *of_groups, Py_ssize_t row, Py_ssize_t column, Py_ssize_t count,
                    float *restrict out) {
     Py_ssize_t width = job->width, first = job->lead + column;
     const float *next = at(of_groups, (job->top + row) / job->height, first / width);
+    if (width == 16 && first % 16 == 0) {
+        EACH(group, (count + 15) / 16) fill_16(out + 16 * group, next[group]);
+        return;
+    }
     for (Py_ssize_t done = 0, stop = width - first % width; done < count; done = stop, stop += width) {
         float number = *next++;
-        for (Py_ssize_t end = Py_MIN(stop, count); done < end; done += 16) {
-            _Pragma("GCC unroll 1") EACH(i, 16) out[done + i] = number;
-        }
+        for (Py_ssize_t end = Py_MIN(stop, count); done < end; done += 16) fill_16(out + done, number);
     }
 }
 

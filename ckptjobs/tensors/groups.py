@@ -18,7 +18,7 @@ from ckptjobs.tensors.dtypes import FLOAT8, FLOAT32, Array, DType
 with suppress(ImportError):  # `fused.compiled` is then false
     from ckptjobs.tensors import _loops
 
-_AT_ONCE = 1 << 18  # elements
+_AT_ONCE = 1 << 17  # elements
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
@@ -90,11 +90,12 @@ def encode(bits: Array, dtype: DType, code: Code, group: Shape, scaling: Scaling
                 scaled = values / own_scales
             else:
                 scaled = values * _spread(multipliers, group, corner, values.shape)
-            codes = _nearest(casts.rounded(scaled.clip(-448, 448), rounding), code)
-            exact = values.astype(np.float64)
-            errors = exact - _worth(codes, code).astype(np.float64) * own_scales
+            codes = _nearest(casts.rounded(scaled.clip(-448, 448, out=scaled), rounding), code)
+            errors = _worth(codes, code)
+            errors *= own_scales
+            errors -= values
+            sums += _sum_of_squares(errors), _sum_of_squares(values)
         out[rows] = codes if code.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
-        sums += np.square(errors).sum(), np.square(exact).sum()
     return out, Squares(*sums[0].tolist())
 
 
@@ -110,6 +111,12 @@ def decode(packed: Array, code: Code, out: Array, dtype: DType, scales: Array, g
         with np.errstate(all="ignore"):
             values *= _spread(scales, group, (corner[0] + rows.start, corner[1]), values.shape)
         casts.convert(values, FLOAT32, dtype, out[rows])
+
+
+def _sum_of_squares(values: Array) -> float:
+    """Each row is summed in float32, unless its squares leave that range."""
+    total = float(np.einsum("ij,ij->i", values, values).sum(dtype=np.float64))
+    return total if 1e-20 < total < np.inf else float(np.square(values, dtype=np.float64).sum())
 
 
 def _tiles(shape: Shape) -> Iterator[slice]:

@@ -95,7 +95,7 @@ def test_each_value_takes_the_nearest_code_and_ties_go_as_the_format_says(code, 
 
     assert np.array_equal(got, want if code.bits == 8 else want[:, ::2] + 16 * want[:, 1::2])
     exact = (quotients * of_each).double()
-    assert squares == pytest.approx([(exact - back).square().sum().item(), exact.square().sum().item()])
+    assert squares == pytest.approx([(exact - back).square().sum().item(), exact.square().sum().item()], 1e-4)
     out = np.empty(back.shape, np.uint32)
     groups.decode(got, code, out, dtypes.FLOAT32, scales.numpy(), group, (0, 0))
     assert np.array_equal(out, held(back).array)

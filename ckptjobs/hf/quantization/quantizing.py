@@ -12,6 +12,7 @@ from ckptjobs.hf.quantization import selection
 from ckptjobs.hf.weights.precision import is_plain_float
 from ckptjobs.models.quantization import experts
 from ckptjobs.models.quantization.encoder import Encoder, encoders
+from ckptjobs.models.quantization.fp8 import BlockFp8
 from ckptjobs.models.quantization.fused_sets import experts_of, fused_sets
 from ckptjobs.models.quantization.names import module_of
 from ckptjobs.models.quantization.registry import LIKE_ORIGIN, SCHEMES, settings_of
@@ -89,8 +90,10 @@ def _require_matrices(tensors: Tensors, chosen: Collection[str], name: str, wher
         raise Refusal(where, f"{name} has no layout for these stacked experts: {some(stacks)}", fix)
 
 
-def _mention_ragged_sets(tensors: Tensors, chosen: Collection[str], scheme: Scheme) -> None:
+def _mention_ragged_blocks(tensors: Tensors, chosen: Collection[str], scheme: Scheme) -> None:
     height = scheme.group[0]
+    if isinstance(scheme, BlockFp8) and (short := [name for name in chosen if tensors[name].shape[-2] % height]):
+        log.warning("on a CPU, transformers 5.27 misreads the last, shorter blocks of %s", some(short))
     if ragged := [name for fused in fused_sets(chosen) for name in fused[:-1] if tensors[name].shape[-2] % height]:
         flags = selection.keep_flags(ragged, chosen)
         log.warning(
@@ -138,7 +141,7 @@ def in_scheme(tensors: Tensors, origin: Origin, name: str, keep: Patterns, where
         log.warning("this output is for a server: transformers 5.27 loads NVFP4 experts without their global scale")
     chosen = [weight for weight in apart if weight not in left]
     _require_widths(apart, chosen, name, where)
-    _mention_ragged_sets(apart, chosen, scheme)
+    _mention_ragged_blocks(apart, chosen, scheme)
     return Quantization(name, tensors, *encoded(apart, dict.fromkeys(chosen, scheme)), settings)
 
 

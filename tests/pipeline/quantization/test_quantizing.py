@@ -54,6 +54,7 @@ def figures_of(folder):
 
 
 @pytest.mark.parametrize("name", ["dense", "experts", "multimodal"])
+@pytest.mark.slow
 def test_fp8_has_the_bits_of_transformers_quantiser_and_lists_what_it_left(tmp_path, name):
     model = {"dense": wide_model, "experts": lambda: wide_model("mixtral", num_local_experts=2)}
     model = models.with_hard_values(model.get(name, models.multimodal)().bfloat16())
@@ -100,6 +101,7 @@ STRUCTURES = {
 
 
 @pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.slow
 def test_only_the_language_models_linear_layers_are_quantised(tmp_path, name):
     build, pattern = STRUCTURES[name]
     build().save_pretrained(tmp_path / "hf")
@@ -210,6 +212,7 @@ def test_tasks_that_share_a_job_write_what_one_process_does(hf, tmp_path, monkey
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "w4a16", "nvfp4a16"])
+@pytest.mark.slow
 def test_diff_says_whether_the_output_is_exactly_this_saves_quantisation(hf, tmp_path, scheme):
     state = wide_model(dtype=torch.float32, seed=1).state_dict()
     save = save_dcp(state, tmp_path / "save")
@@ -226,6 +229,7 @@ def test_diff_says_whether_the_output_is_exactly_this_saves_quantisation(hf, tmp
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "w4a16", "nvfp4a16"])
+@pytest.mark.slow
 def test_a_quantised_model_serves_as_an_input_and_as_an_origin(hf, tmp_path, scheme):
     origin = quantized(hf, scheme, "origin")
     plain = {name: tensor.bfloat16() for name, tensor in values_of(origin).items()}
@@ -247,6 +251,7 @@ def test_a_quantised_model_serves_as_an_input_and_as_an_origin(hf, tmp_path, sch
     assert_same_tensors(hf_weights(quantized(save, "origin", **flags)), want)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_merged_into_a_packed_base_and_quantised_like_it(hf, tmp_path):
     origin = quantized(hf, "w4a16", "origin")
     base = wide_model(dtype=torch.float32)
@@ -278,6 +283,7 @@ def test_a_mean_is_quantised(hf, tmp_path):
     assert_same_tensors(hf_weights(tmp_path / "out"), hf_weights(quantized(tmp_path / "mean", "w4a16", "want")))
 
 
+@pytest.mark.slow
 def test_gpt_oss_experts_are_quantised_like_their_origin_and_in_no_other_layout(tmp_path):
     model = wide_model("gpt_oss", num_local_experts=3, num_experts_per_tok=2, num_hidden_layers=2)
     models.with_hard_values(model).save_pretrained(tmp_path / "hf")
