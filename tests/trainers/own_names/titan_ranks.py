@@ -40,7 +40,7 @@ FLAVORS = {
         {"_build_gptoss_layers": {"hidden_dim": 12}, "_make_gptoss_attn_config": _HEADS},
     ),
 }
-"""model_type -> torchtitan's package, its flavor, and the sizes that replace those which the flavor gives its builders."""
+"""model_type -> torchtitan's package, its flavor, and other sizes for the flavor's builders."""
 
 
 def _attention(self, q, k, v, *, scale=None, out_transform=None, **_):
