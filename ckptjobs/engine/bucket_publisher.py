@@ -3,7 +3,7 @@
 Beside the output, under the prefix .NAME.ckptjobs/:
     claims/        who is at work here
     begun/         for each key, written before our first upload to it: the open uploads there that are not ours
-    done/KEY/      a note for each finished unit, with its checksums and uploads
+    done/KEY/      a note for each finished unit, with its checksums, uploads and figures
     new/KEY/       a whole copy of the output, only if it must be checked before it is published
     journal.json   while the output is being changed: the objects that are going, and those that are coming
 """
@@ -22,7 +22,7 @@ from ckptjobs import storage
 from ckptjobs.core.errors import Difference, Refusal, log
 from ckptjobs.engine import receipt, staging
 from ckptjobs.engine.parts import PartSender, PartStream
-from ckptjobs.engine.plan import File, Unit
+from ckptjobs.engine.plan import Figures, File, Unit
 from ckptjobs.engine.publisher import Check, Publisher, Share, Stage
 from ckptjobs.engine.receipt import Receipt
 from ckptjobs.engine.replace import ELSEWHERE, Deletable, Entries, Replacement
@@ -66,6 +66,7 @@ def _read(note: Url) -> Any:
 class _Finished(NamedTuple):
     checksum: str
     upload: Upload
+    figures: Figures
 
 
 class BucketPublisher(Publisher[Url]):
@@ -164,7 +165,7 @@ class _BucketStage(Stage):
     def _take_over(self, unit: Unit) -> None:
         """The bucket's lifecycle rule may have aborted an upload since it was noted."""
         notes = _read(self._work / self._note(unit))
-        noted = {name: _Finished(checksum, Upload(**upload)) for name, checksum, upload in notes}
+        noted = {name: _Finished(checksum, Upload(**upload), figures) for name, checksum, upload, figures in notes}
         placed = {name for name in noted if self._bucket.tag_of(self._path(name)) == noted[name].upload.tag}
         if all(noted[name].upload.id in self._bucket.open_uploads(self._path(name)) for name in noted.keys() - placed):
             self._finished |= noted
@@ -186,13 +187,19 @@ class _BucketStage(Stage):
 
     def finish(self, unit: Unit, checksums: Sequence[str]) -> None:
         uploads = {file.name: self._streams.pop(file.name).upload for file in unit}
-        finished = {name: _Finished(checksum, uploads[name]) for name, checksum in zip(uploads, checksums, strict=True)}
+        finished = {
+            file.name: _Finished(checksum, uploads[file.name], file.figures())
+            for file, checksum in zip(unit, checksums, strict=True)
+        }
         for name in uploads if self._copy else ():
             self._bucket.delete(self._path(name))
             self._bucket.complete(self._path(name), uploads[name])
-        note = [(name, one.checksum, asdict(one.upload)) for name, one in finished.items()]
+        note = [(name, one.checksum, asdict(one.upload), one.figures) for name, one in finished.items()]
         self._bucket.put(self._work / self._note(unit), json.dumps(note).encode())
         self._finished |= finished
+
+    def figures(self, units: Sequence[Unit]) -> Figures:
+        return {name: numbers for one in self._finished.values() for name, numbers in one.figures.items()}
 
     def publish(self, units: Sequence[Unit], draft: Receipt, replacement: Replacement, check: Check | None) -> Receipt:
         files = [file for unit in units for file in unit]

@@ -168,7 +168,7 @@ def execute(
         model_folder = located(plan.source.path)
         unread = left_behind(plan.home or model_folder, model_folder, (file.path for file in inputs))
         details = plan.account | ({"left_behind": unread} if unread else {})
-        measured = plan.measure()
+        measured = plan.measure(stage.figures(plan.units)) if plan.measure else None
         details |= measured.details if measured else {}
         draft = Receipt(job, options.published(), plan.source, {}, details, context.batch)
         made = stage.publish(plan.units, draft, replacement, context.before_publishing)

@@ -23,6 +23,9 @@ class Trailer:
 
 Part = bytes | Lazy | Trailer
 
+Figures = Mapping[str, Sequence[float]]
+"""What writing has found out about values, by tensor. It is noted with a finished unit, for the job that publishes."""
+
 
 def size_of(part: Part) -> int:
     if isinstance(part, bytes):
@@ -37,6 +40,8 @@ class File:
     parts: Sequence[Part]
     tensor_names: Callable[[], Mapping[Lazy, str]] = dict
     """Gives the parts that must be finite, with their names. It is called only if some part is not."""
+    figures: Callable[[], Figures] = dict
+    """It is called once the file is written."""
 
     @cached_property
     def size(self) -> int:
@@ -49,6 +54,10 @@ Unit = Sequence[File]
 
 def unit_size(unit: Unit) -> int:
     return sum(file.size for file in unit)
+
+
+def figures_of(unit: Unit) -> Figures:
+    return {name: numbers for file in unit for name, numbers in file.figures().items()}
 
 
 def json_file(name: str, value: object) -> File:
@@ -89,8 +98,8 @@ class Plan:
     """The save's own folder, if the source is a subfolder of it."""
     overview: Callable[[], str] | None = None
     """What a dry run prints before the files."""
-    measure: Callable[[], Measurement | None] = lambda: None
-    """What writing has found out about the values. It is asked once all is written."""
+    measure: Callable[[Figures], Measurement] | None = None
+    """Sums up all files' figures."""
 
     @property
     def account(self) -> dict[str, object]:

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from ckptjobs import storage
 from ckptjobs.engine.copier import Destination
-from ckptjobs.engine.plan import Unit
+from ckptjobs.engine.plan import Figures, Unit, figures_of
 from ckptjobs.engine.receipt import Receipt
 from ckptjobs.engine.replace import Deletable, Replacement
 from ckptjobs.storage.location import Location
@@ -35,6 +35,10 @@ class Stage(Destination, ABC):
 
     def write(self, units: Sequence[Unit], copy: Copy) -> None:
         copy(units)
+
+    def figures(self, units: Sequence[Unit]) -> Figures:
+        """Of finished units. A stage that resumes, or that tasks share, must have noted them."""
+        return figures_of([file for unit in units for file in unit])
 
     @abstractmethod
     def publish(self, units: Sequence[Unit], draft: Receipt, replacement: Replacement, check: Check | None) -> Receipt:

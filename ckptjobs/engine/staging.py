@@ -3,7 +3,7 @@
 .NAME.ckptjobs/
     claims/      who is at work here
     KEY/new/     finished files; KEY names the source, the options and the plan
-    KEY/done/    a note for each finished unit, with its checksums
+    KEY/done/    a note for each finished unit, with its checksums and figures
     KEY/partial/ files being written, under names that no other process uses
     old/         the output, moved aside for a last check; never deleted under this name
     replaced/    the same once it has passed, until the new output is in place
@@ -21,14 +21,14 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
 from ckptjobs import storage
 from ckptjobs.core.errors import Difference, Refusal, in_units, log
 from ckptjobs.engine import receipt
-from ckptjobs.engine.plan import File, Unit, unit_size
+from ckptjobs.engine.plan import Figures, File, Unit, figures_of, unit_size
 from ckptjobs.engine.publisher import Check, Publisher, Share, Stage
 from ckptjobs.engine.receipt import Receipt
 from ckptjobs.engine.replace import ELSEWHERE, Deletable, Entries, Replacement
@@ -57,6 +57,11 @@ def require_space(folder: Path, needed: int) -> None:
 
 def _token() -> str:
     return uuid.uuid4().hex[:8]
+
+
+class _Note(NamedTuple):
+    checksums: Sequence[str]
+    figures: Figures
 
 
 class Staging(Stage):
@@ -89,22 +94,31 @@ class Staging(Stage):
     def _note(self, unit: Unit) -> Path:
         return self._home / "done" / xxh3_64_hexdigest(os.fsencode(unit[0].name))
 
-    def checksums(self, unit: Unit) -> list[str] | None:
-        """Those of a unit that is finished, by this process or an earlier one."""
+    def _noted(self, unit: Unit) -> _Note | None:
+        """None unless the unit is finished, by this process or an earlier one."""
         try:
-            noted: list[str] = json.loads(storage.read_bytes(self._note(unit)))
-        except (FileNotFoundError, ValueError):
+            noted = _Note(**json.loads(storage.read_bytes(self._note(unit))))
+        except (FileNotFoundError, ValueError, TypeError):
             return None
         for file in unit:
             found = storage.status(self.new / file.name)
             if found is None or found.st_size != file.size:
                 return None
-        return noted if len(noted) == len(unit) else None
+        return noted
+
+    def _finished(self, unit: Unit) -> _Note:
+        noted = self._noted(unit)
+        if noted is None:
+            raise OSError(errno.EIO, "this file vanished after it was written", str(self.new / unit[0].name))
+        return noted
 
     def unfinished(self, units: Sequence[Unit]) -> list[Unit]:
         if not self.has_finished_units():
             return list(units)
-        return [unit for unit, found in zip(units, overlapped(self.checksums, units), strict=True) if found is None]
+        return [unit for unit, found in zip(units, overlapped(self._noted, units), strict=True) if found is None]
+
+    def figures(self, units: Sequence[Unit]) -> Figures:
+        return {name: numbers for noted in overlapped(self._finished, units) for name, numbers in noted.figures.items()}
 
     def prepare(self, units: Sequence[Unit], replacement: Replacement) -> None:
         require_space(self._output.parent, sum(map(unit_size, units)))
@@ -119,19 +133,17 @@ class Staging(Stage):
         self._claim.require_held()
         overlapped(self._move_to_new, unit)
         storage.make_folder(self._note(unit).parent)
-        self._note(unit).write_text(json.dumps(checksums))  # a note that is cut short counts as none
+        note = _Note(checksums, figures_of(unit))
+        self._note(unit).write_text(json.dumps(note._asdict()))  # a note that is cut short counts as none
 
     def _move_to_new(self, file: File) -> None:
         storage.make_folder((self.new / file.name).parent)
         storage.rename(self._partial / file.name, self.new / file.name)
 
     def _file_entries(self, unit: Unit) -> list[tuple[str, dict[str, Any]]]:
-        checksums = self.checksums(unit)
-        if checksums is None:
-            raise OSError(errno.EIO, "this file vanished after it was written", str(self.new / unit[0].name))
         return [
             (file.name, receipt.file_entry(self.new / file.name, file.size, checksum))
-            for file, checksum in zip(unit, checksums, strict=True)
+            for file, checksum in zip(unit, self._finished(unit).checksums, strict=True)
         ]
 
     def publish(self, units: Sequence[Unit], draft: Receipt, replacement: Replacement, check: Check | None) -> Receipt:

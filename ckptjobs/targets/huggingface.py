@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from ckptjobs.core.errors import Difference, log, natural
-from ckptjobs.engine.plan import File, Measurement, Plan, alone, json_file
+from ckptjobs.engine.plan import Figures, File, Plan, alone, json_file
 from ckptjobs.formats import safetensors_file
 from ckptjobs.hf import file_names, folder, tokenizer, version_4_keys
 from ckptjobs.hf.config import set_token_ids, text_section
@@ -99,15 +99,16 @@ def _require_same(model: TrainedModel) -> None:
     log.info("all %d tensors equal those of %s", len(weights), origin.name)
 
 
-def _errors(quantization: Quantization) -> Measurement | None:
-    squares = {name: sums for name, encoder in quantization.encoders.items() if (sums := encoder.squares())}
-    if len(squares) < len(quantization.encoders):
-        log.info("the quantisation error is not reported, as other processes wrote some of the weights")
-        return None
-    if not squares:
-        return None
-    figures = error_report.summary(squares)
-    return Measurement({"quantization": figures}, error_report.text(figures))
+def _with_errors(plan: Plan, quantization: Quantization) -> Plan:
+    """A weight's error is measured by whichever process writes its codes."""
+    encoders = {encoder.codes_name: encoder for encoder in quantization.encoders.values()}
+
+    def errors_in(file: File) -> Figures:
+        written = (encoders[name] for name in file.tensor_names().values() if name in encoders)
+        return {encoder.bands.name: encoder.squares() for encoder in written}
+
+    files = (replace(file, figures=partial(errors_in, file)) for file in plan.files)
+    return replace(plan, units=alone(files), measure=error_report.measurement) if encoders else plan
 
 
 class HuggingFaceFolder(Target):
@@ -124,7 +125,7 @@ class HuggingFaceFolder(Target):
         plan = _plan(model, conversion.max_shard_size, conversion.allow_missing_weights)
         if model.quantization is None:
             return plan
-        return replace(plan, overview=model.quantization.overview, measure=partial(_errors, model.quantization))
+        return replace(_with_errors(plan, model.quantization), overview=model.quantization.overview)
 
 
 HUGGING_FACE_FOLDER = HuggingFaceFolder()

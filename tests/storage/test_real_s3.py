@@ -274,6 +274,15 @@ def test_a_check_sees_the_whole_output_before_the_old_one_is_touched(scene, mini
     ok("verify", url(scene.out))
 
 
+def test_the_receipt_has_the_quantisation_error_of_what_other_tasks_wrote(scene):
+    flags = {"input_dir": scene.sources[0], "quantize": "fp8-dynamic", "max_shard_size": "12kB"}
+    alone = run("convert", options_of("convert").of(flags | {"output_dir": url(f"{scene.home}/alone")}), Context())
+    for share in (0, 2), (1, 2), None:
+        shared = run("convert", options_of("convert").of(flags | {"output_dir": url(scene.out)}), Context(share))
+    assert shared.details["quantization"] == alone.details["quantization"]
+    assert 0.01 < shared.details["quantization"]["relative_error"] < 0.04
+
+
 def test_saves_in_a_bucket_are_averaged(scene, minio, tmp_path):
     ok("average", *scene.sources, output_dir=url(scene.out))
     first, second = scene.weights

@@ -111,11 +111,12 @@ class Encoder:
             Computed(FLOAT32, (1,), global_scale.fill) if global_scale else None,
         )
         self.tensors = dict(zip(scheme.names(bands.name), scheme.tensors(parts), strict=True))
+        self.codes_name = next(iter(self.tensors))
 
-    def squares(self) -> Squares | None:
-        """None unless this process has quantised all of the weight."""
+    def squares(self) -> Squares:
+        """Once this process has quantised all of the weight."""
         errors, values = self._squares.sum(0).tolist()
-        return None if np.isnan(values) else Squares(errors, values)
+        return Squares(errors, values)
 
     def encode(self, number: int, reader: Reader) -> list[Array]:
         """A band's codes and scales."""

@@ -208,7 +208,7 @@ def test_tasks_that_share_a_job_write_what_one_process_does(hf, tmp_path, monkey
     got = hf_weights(tmp_path / "out")
     assert_same_tensors(got, hf_weights(alone))
     assert len({got[f"{LAYER}self_attn.{x}_proj.weight_global_scale"].item() for x in "qkv"}) == 1
-    assert figures_of(tmp_path / "out") in (None, figures_of(alone))
+    assert figures_of(tmp_path / "out") == figures_of(alone)
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "w4a16", "nvfp4a16"])
