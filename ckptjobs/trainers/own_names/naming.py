@@ -4,10 +4,12 @@ import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+
+from ckptjobs import storage
 
 _PARAMETERS = {"weight": "weight", "scale": "weight", "bias": "bias"}
 
@@ -94,6 +96,6 @@ def _rule(entry: str | Mapping[str, Sequence[str]]) -> Rule:
 
 @functools.cache
 def shipped(name: str) -> Naming:
-    data = yaml.safe_load(resources.files("ckptjobs.trainers.own_names").joinpath(f"{name}.yaml").read_text())
+    data = yaml.safe_load(storage.read_bytes(Path(__file__).with_name(f"{name}.yaml")))
     variants = {model_type: Variant(**entries) for model_type, entries in data["model_types"].items()}
     return Naming(**data | {"model_types": variants})
