@@ -153,15 +153,17 @@ class Contents(Mapping[str, Lazy]):
     def __getitem__(self, name: str) -> Lazy:
         if name not in self._tensors:
             dtype, shape = self.header(name)
-            self._tensors[name] = assemble(dtype, shape, self.chunks(name), self._index.path, name)
+            self._tensors[name] = assemble(dtype, shape, self._tiles(name, dtype), self._index.path, name)
         return self._tensors[name]
 
     def chunks(self, name: str) -> list[Tile]:
         """Each with its offsets, and not yet compared with the tensor's shape."""
+        return self._tiles(name, self.header(name).dtype)
+
+    def _tiles(self, name: str, dtype: DType) -> list[Tile]:
         if name in self._chunks:
             packed, chunks = self._chunks[name]
             return list(zip(marshal.loads(packed), chunks, strict=True))
-        dtype = self.header(name).dtype
         boxes = [(at, shape) for at, shape in self._boxes(name) if 0 not in shape]
         chunks = [_chunk(name, dtype, shape, self._place(name, at)) for at, shape in boxes]
         offsets = [at for at, _ in boxes]

@@ -5,8 +5,8 @@ from functools import cache
 from typing import Any
 
 from ckptjobs.engine.plan import File, Part, size_of
-from ckptjobs.formats import dcp, pickles, torch_file
-from ckptjobs.formats.pickles import Foreign, Size, instance, named
+from ckptjobs.formats import dcp, torch_file
+from ckptjobs.formats.dcp_index_writer import IndexWriter
 from ckptjobs.tensors.boxes import Shape, regions
 from ckptjobs.tensors.lazy import Lazy
 
@@ -15,7 +15,6 @@ FILES = r"(__[0-9]+)?\.metadata|(?P<weights>__[0-9]+_[0-9]+\.distcp)"
 
 _CHUNK_BYTES = 256 << 20  # `dcp.load` reads a whole chunk for any part of it
 _FILE_BYTES = 2 << 30
-_METADATA = "torch.distributed.checkpoint.metadata"
 
 Cut = Callable[[str, Lazy], Iterable[tuple[Shape, Shape]]]
 """Gives the offsets and shape of each chunk to store for a tensor."""
@@ -28,26 +27,6 @@ def by_rows(name: str, tensor: Lazy) -> Iterator[tuple[Shape, Shape]]:
 @cache
 def _data_file(number: int) -> str:
     return f"__{number}_0.distcp"
-
-
-def _properties(tensor: Lazy) -> Foreign:
-    layout = named("torch.serialization", "_get_layout")("torch.strided")
-    contiguous = named(_METADATA, "_MEM_FORMAT_ENCODING")(0)
-    return instance(
-        _METADATA, "TensorProperties", (named("torch", tensor.dtype.name), layout, False, contiguous, False)
-    )
-
-
-def _classes(tensors: Iterable[Lazy]) -> list[type[Foreign]]:
-    """All that an index names."""
-    own = ("Metadata", "MetadataIndex", "TensorProperties", "_MEM_FORMAT_ENCODING")
-    own_too = (f"{kind}StorageMetadata" for kind in ("Tensor", "Chunk", "Bytes"))
-    return [
-        *(named(_METADATA, name) for name in (*own, *own_too)),
-        *(named("torch", name) for name in ("Size", *sorted({tensor.dtype.name for tensor in tensors}))),
-        named("torch.serialization", "_get_layout"),
-        named("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-    ]
 
 
 def files(
@@ -67,13 +46,10 @@ def files(
     ends = [0] * len(contents)
     chunks_stored: list[Lazy] = []
     chunk_names: list[str] = []
-    entries: dict[str, Foreign] = {}
-    places: dict[Foreign, Foreign] = {}
-
+    index = IndexWriter()
     archives: dict[object, tuple[list[Part], int]] = {}
-    size_object = cache(Size)  # the index then spells equal ones once
 
-    def store(tree: Any, **key: Any) -> None:
+    def store(name: str, tree: Any, chunk: tuple[int, Shape] | None = None) -> None:
         kind = (tree.dtype, tree.shape) if isinstance(tree, Lazy) else id(tree)
         if kind not in archives:  # chunks of one shape differ in their data alone
             archives[kind] = (made := torch_file.parts(tree)), sum(map(size_of, made))
@@ -81,38 +57,24 @@ def files(
         if isinstance(tree, Lazy):
             parts = [tree if isinstance(part, Lazy) else part for part in parts]
             chunks_stored.append(tree)
-            chunk_names.append(key["fqn"])
+            chunk_names.append(name)
         if not ranks and ends[-1] and ends[-1] + size > _FILE_BYTES:
             contents.append([])
             ends.append(0)
-        number = (key["index"] or 0) if ranks else len(contents) - 1
+        number = (chunk[0] if chunk else 0) if ranks else len(contents) - 1
         contents[number] += parts
-        place = {"relative_path": _data_file(number), "offset": ends[number], "length": size}
-        places[instance(_METADATA, "MetadataIndex", key)] = instance(
-            "torch.distributed.checkpoint.filesystem", "_StorageInfo", place
-        )
+        index.add_place(name, chunk, _data_file(number), ends[number], size)
         ends[number] += size
 
     for name, tensor in tensors.items():
-        chunks = []
-        for index, (offsets, shape) in enumerate(cut(name, tensor)):
-            corner = size_object(offsets)
-            store(tensor.crop(offsets, shape), fqn=name, index=index, offset=corner)
-            chunks.append(instance(_METADATA, "ChunkStorageMetadata", {"offsets": corner, "sizes": size_object(shape)}))
-        fields = {"properties": _properties(tensor), "size": Size(tensor.shape), "chunks": chunks}
-        entries[name] = instance(_METADATA, "TensorStorageMetadata", fields)
+        chunks = list(cut(name, tensor))
+        for number, (offsets, shape) in enumerate(chunks):
+            store(name, tensor.crop(offsets, shape), (number, offsets))
+        index.add_tensor(name, tensor.dtype, tensor.shape, chunks)
     for name, tree in (objects or {}).items():
-        store(tree, fqn=name, index=None)
-        entries[name] = instance(_METADATA, "BytesStorageMetadata", None)
+        store(name, tree)
+        index.add_object(name)
 
-    metadata = {
-        "state_dict_metadata": entries,
-        "planner_data": dict(paths or {name: (name,) for name in entries}),
-        "storage_data": places,
-        "storage_meta": None,
-        "version": "1.0.0",
-    }
-    index_bytes = pickles.dumps_quickly(instance(_METADATA, "Metadata", metadata), _classes(tensors.values()))
-    index_file = File(folder + dcp.INDEX, [index_bytes])
+    index_file = File(folder + dcp.INDEX, [index.pickled(paths)])
     names = cache(lambda: dict(zip(chunks_stored, chunk_names, strict=True)))
     return [*(File(folder + _data_file(number), parts, names) for number, parts in enumerate(contents)), index_file]

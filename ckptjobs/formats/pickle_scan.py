@@ -49,7 +49,7 @@ def _harmless_run() -> re.Pattern[bytes]:
     fixed_size = [b"[%s].{%d}" % (codes, size) for size, codes in sorted(by_size.items())]
     # Opcodes without an argument come in long runs. MARK may begin a shape, so it is left to the later choices.
     bare = b"[%s]+" % by_size[0].replace(re.escape(pickle.MARK), b"")
-    short_text = b"\x8c(?:%s)" % b"|".join(b"%s.{%d}" % (re.escape(bytes([size])), size) for size in range(32))
+    short_text = b"\x8c(?:%s)" % b"|".join(b"%s.{%d}" % (re.escape(bytes([size])), size) for size in range(80))
     harmless = b"|".join([b"h.", b"j....", bare, _SHAPE_AS_ARGUMENT, *fixed_size, _SMALL_PUT, short_text])
     return re.compile(b"(?:%s){0,1000}" % harmless, re.DOTALL)  # bounded, as `re` keeps a frame for each repeat
 

@@ -11,7 +11,7 @@ import io
 import pickle
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from typing_extensions import Self
@@ -279,23 +279,6 @@ class _Pickler(pickle._Pickler):
         elif obj.maker is None:
             call = copyreg.__newobj__, (type(obj), *obj.args)  # type: ignore[attr-defined]
         return *call, obj.state, iter(obj.items) if obj.items else None, iter(obj.entries) if obj.entries else None
-
-
-def dumps_quickly(tree: object, classes: Sequence[type[Foreign]]) -> bytes:
-    """For a large tree that names no classes but these. The pickler in C cannot write a name that it cannot import,
-    so we write them first, and tell it that they are in its memo already."""
-
-    class Pickler(pickle.Pickler):
-        reducer_override = _Pickler.reducer_override
-
-    buffer = io.BytesIO()
-    buffer.write(pickle.PROTO + b"\x04")
-    for kind in classes:
-        buffer.write(pickle.GLOBAL + "{}\n{}\n".format(*kind.origin).encode() + pickle.MEMOIZE + pickle.POP)
-    pickler = Pickler(buffer, 4)
-    pickler.memo = {id(kind): (index, kind) for index, kind in enumerate(classes)}
-    pickler.dump(tree)
-    return buffer.getvalue()
 
 
 def dumps(tree: object, protocol: int, opcodes: Callable[[Any], bytes | None]) -> bytes:

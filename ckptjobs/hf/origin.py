@@ -144,9 +144,16 @@ class Origin:
             return tensors
         return experts.stacked(tensors, self.architecture.on_disk) if self.architecture else tensors
 
+    @cached_property
+    def _shapes_by_family(self) -> Mapping[str, Shape]:
+        """For an origin without weights. Empty unless it is of a class that we know as well as transformers does."""
+        is_known = self.is_named_as_llama and "auto_map" not in self.config and not self.model.quantized
+        return (shapes_on_disk(self.config) if is_known else None) or {}
+
     def by_headers(self, with_packed: bool) -> Expected:
         headers = self.headers if with_packed else self.plain_headers
         shapes = {name: tensor.shape for name, tensor in headers.items() if not is_derived(name, tensor)}
+        shapes = shapes or dict(self._shapes_by_family)
         if self.vocab_size:
             for name, shape in shapes.items():
                 if shape and name.endswith(("embed_tokens.weight", "head.weight")):
@@ -235,7 +242,7 @@ class Origin:
         if model is None:
             return stored
         tied = self.tied_by_transformers()
-        own = stored.shapes.keys() - stored.optional
+        own = stored.shapes.keys() - stored.optional if self.headers else set()
         # Of tensors that are tied, write those that the origin has, and else the one that transformers keeps.
         kept_by_origin = {kept for copy, kept in tied.items() if copy in own}
         optional = {*tied, *kept_by_origin, *filter(model.may_lack, model.on_disk)} - own

@@ -56,8 +56,8 @@ def checked_shape(value: object, file: SourceFile, what: str) -> Shape:
 
 
 def checked_shapes(values: list[Any], file: SourceFile, what: str) -> list[Shape]:
-    """`checked_shape` of each, without a Python loop where all are tuples of integers."""
-    if set(map(type, values)) <= {tuple} and max(map(len, values), default=0) <= limits.AXES:
+    """`checked_shape` of each, without a Python loop where many are all tuples of integers."""
+    if len(values) > 2 and set(map(type, values)) <= {tuple} and max(map(len, values), default=0) <= limits.AXES:
         counts = list(chain.from_iterable(values))
         if set(map(type, counts)) <= {int}:
             for value in set(values) if what == "shape" else zip(set(counts)):

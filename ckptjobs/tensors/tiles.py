@@ -20,6 +20,8 @@ _MOST_CUTS_A_CHUNK = 64
 def _grid(dtype: DType, shape: Shape, tiles: Sequence[Tile]) -> Lazy | None:
     """None unless the chunks are all alike and tile the tensor. Most do, and that needs no search."""
     size = tiles[0][1].shape if tiles else ()
+    if len(tiles) == 1 and (tiles[0][0], tiles[0][1].dtype, size) == ((0,) * len(shape), dtype, shape) and all(size):
+        return tiles[0][1]
     if {(part.dtype, part.shape) for _, part in tiles} != {(dtype, size)} or len(size) != len(shape) or 0 in size:
         return None
     counts = [length // step for length, step in zip(shape, size, strict=True)]

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import ckptjobs
 from ckptjobs.hf.folder import ModelFolder
 from ckptjobs.hf.modeling.architecture import Architecture
-from ckptjobs.hf.modeling.plain import PLAIN_CLASSES, PlainArchitecture
+from ckptjobs.hf.modeling.plain import NAMED_AS_LLAMA, PLAIN_CLASSES, PlainArchitecture
 from ckptjobs.hf.origin import UNTIED_BY_DEFAULT, Origin
 from ckptjobs.hf.weights import expert_stacks
 from ckptjobs.tensors.dtypes import BFLOAT16, FLOAT16
@@ -339,5 +339,16 @@ def test_the_common_families_stacked_experts_need_no_transformers(tmp_path, monk
     """At the widths 12 and 24 one of the stacks is square, so its shape cannot show a transpose."""
     sizes = DEEPSEEK if model_type.startswith(("deepseek", "glm4")) else MOE | {"head_dim": 6}
     model, want = saved_pair(tmp_path, model_type, **sizes | {"moe_intermediate_size": width})
+    monkeypatch.setattr(Architecture, "__init__", lambda *_: pytest.fail("transformers was asked"))
+    assert_same_tensors(converted(tmp_path, {"model": model.state_dict()}), want)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("name", NAMED_AS_LLAMA)
+def test_a_common_class_needs_no_transformers_over_an_origin_without_weights(tmp_path, monkeypatch, name, tied):
+    model_type = getattr(transformers, name).config_class.model_type
+    sizes = DEEPSEEK if model_type.startswith(("deepseek", "glm4")) else MOE if "moe" in model_type else {}
+    model, want = saved_pair(tmp_path, model_type, tie_word_embeddings=tied, **sizes)
+    (tmp_path / "origin" / "model.safetensors").unlink()
     monkeypatch.setattr(Architecture, "__init__", lambda *_: pytest.fail("transformers was asked"))
     assert_same_tensors(converted(tmp_path, {"model": model.state_dict()}), want)

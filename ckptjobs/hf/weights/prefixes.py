@@ -4,6 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+from operator import methodcaller
 
 from ckptjobs.core.errors import Refusal, natural, some
 from ckptjobs.formats.dcp import Header
@@ -41,28 +44,38 @@ class _Names:
     """A checkpoint's names, seen with the words that the wanted ones use. A model may have a module called `step`."""
 
     def __init__(self, names: Iterable[str], wanted: Collection[str]) -> None:
-        self._wanted = wanted
-        self._own_words = {word for name in wanted for word in name.split(".")}
-        self.plain = {name: self.unwrapped(name) for name in names if not name.endswith("._extra_state")}
+        self._wanted, saved = wanted, [name for name in names if not name.endswith("._extra_state")]
+        own_words = _words(wanted)
+        foreign_words = _words(saved) - own_words
+        self._wrappers = _WRAPPERS - own_words
+        self.state_words = set(filter(_TRAINER_STATE.fullmatch, foreign_words))
+        is_wrapped = not foreign_words.isdisjoint(_WRAPPERS)
+        self.plain = dict(zip(saved, map(self.unwrapped, saved) if is_wrapped else saved, strict=True))
 
     def unwrapped(self, name: str) -> str:
-        return ".".join(word for word in name.split(".") if word not in _WRAPPERS or word in self._own_words)
+        return ".".join([word for word in name.split(".") if word not in self._wrappers])
 
     def is_state(self, name: str) -> bool:
-        return any(_TRAINER_STATE.fullmatch(word) and word not in self._own_words for word in name.split("."))
+        return not self.state_words.isdisjoint(name.split("."))
 
     def by_prefix(self) -> dict[str, set[str]]:
         """Each prefix under which wanted names are found, with those names. The prefix with the most comes first."""
-        modules = {name.rpartition(".")[0] for name in self._wanted}
+        modules = cache(lambda: {name.rpartition(".")[0] for name in self._wanted})
+        first_words = {name.partition(".")[0] for name in self._wanted}
         found: dict[str, set[str]] = defaultdict(set)
         for name, plain in self.plain.items():
-            text = _ADAPTER.sub("", plain)
-            known = modules if ".lora_" in plain and plain not in self._wanted else self._wanted
-            for start in [0, *(at + 1 for at, letter in enumerate(text) if letter == ".")]:
-                if text[start:] in known or plain[start:] in self._wanted:
+            text, start = _ADAPTER.sub("", plain), 0
+            known = modules() if ".lora_" in plain and plain not in self._wanted else self._wanted
+            for word in text.split("."):
+                if word in first_words and (text[start:] in known or plain[start:] in self._wanted):
                     found[text[:start]].add(name)
+                start += len(word) + 1
         ranked = sorted(found, key=lambda prefix: (-len(found[prefix]), len(prefix), prefix))
         return {prefix: found[prefix] for prefix in ranked if not self.is_state(prefix)}
+
+
+def _words(names: Iterable[str]) -> set[str]:
+    return set(chain.from_iterable(map(methodcaller("split", "."), names)))
 
 
 def _best_prefix(names: _Names, wanted: Collection[str], where: Location) -> str:
@@ -106,6 +119,6 @@ def match(saved: Iterable[str], wanted: Collection[str], prefix: str | None, whe
         if not text.startswith(chosen):
             if prefix is None and text.endswith((".weight", ".bias")) and not names.is_state(text):
                 beside.append(name)
-        elif not names.is_state(short.partition(".")[0]) and inside.setdefault(short, name) != name:
+        elif short.partition(".")[0] not in names.state_words and inside.setdefault(short, name) != name:
             raise Refusal(where, f"{inside[short]} and {name} are both {short}", "Choose one with --prefix.")
     return Match(chosen, inside, sorted(beside, key=natural))
