@@ -132,7 +132,10 @@ def execute(
     replacement = _replacement(storage.real(output), options, plan)
     replace.require_apart(replacement.output, [*replacement.sources, *(file.path for file in inputs)])
     publisher = publisher_of(replacement.output)
-    publisher.require_allowed(replacement)
+    try:
+        publisher.require_allowed(replacement)
+    except (Refusal, FileNotFoundError):
+        publisher.require_allowed(replacement)  # a rival may have moved the output aside while we looked at it
     if options.dry_run:
         context.foreseen(plan)
         context.tell(_listing(plan, output))

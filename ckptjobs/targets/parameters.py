@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ckptjobs.core.errors import natural, some
 from ckptjobs.hf.weights import loading
@@ -26,7 +27,9 @@ class Parameters:
 
     @classmethod
     def of_model(cls, model: TrainedModel) -> "Parameters":
-        state = model.state.rearranged(lambda tensors: loading.in_memory(tensors, model.origin, model.dropped))
+        state = model.state.rearranged(
+            partial(loading.in_memory, origin=model.origin, dropped=model.dropped, quiet=True)
+        )
         assert state.optimizer is not None
         built, ties = loading.parameters(model.state.weights, model.origin)
         muon.require_same_matrices(state.optimizer, built, model.source.path)

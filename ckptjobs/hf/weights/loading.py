@@ -24,7 +24,7 @@ def _is_past_the_layers(name: str, origin: Origin) -> bool:
     return "mtp" not in name and is_mtp(name, origin.config) and not origin.require_architecture().may_ignore(name)
 
 
-def in_memory(tensors: Tensors, origin: Origin, dropped: Collection[str] = ()) -> Tensors:
+def in_memory(tensors: Tensors, origin: Origin, dropped: Collection[str] = (), *, quiet: bool = False) -> Tensors:
     """From names on disk. Experts are stacked, and tied weights are there under both names."""
     if origin.is_plain and _fits_its_family(tensors, origin):
         return {HEAD: tensors[EMBEDDING], **tensors}
@@ -44,7 +44,7 @@ def in_memory(tensors: Tensors, origin: Origin, dropped: Collection[str] = ()) -
     spare = sorted(loaded.keys() - wanted.keys(), key=natural)
     if not has_mtp(origin.config) and (beyond := [name for name in spare if _is_past_the_layers(name, origin)]):
         raise Refusal(origin.name, f"it has more layers than its config says, with {some(beyond)}", _FIX)
-    if spare:
+    if spare and not quiet:
         log.info("transformers builds no place for these, so they keep their names on disk: %s", some(spare))
     return loaded
 

@@ -51,7 +51,7 @@ class DeepSpeed(Trainer):
             return []
         if tag.folder == save.folder:
             return tag.model_files
-        return [] if HUGGING_FACE.weight_files(save) else [f"{tag.folder.name}/{name}" for name in tag.model_files]
+        return [] if HUGGING_FACE.files_at_the_top(save) else [f"{tag.folder.name}/{name}" for name in tag.model_files]
 
     def is_writing(self, save: Save) -> bool:
         tag = None if "trainer_state.json" in save.names else tags.of(save)

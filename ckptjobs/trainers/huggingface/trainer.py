@@ -46,7 +46,10 @@ class HuggingFace(Trainer):
     part_folders = (r"huggingface|\.hf_metadata|tokenizer",)
 
     def weight_files(self, save: Save) -> list[str]:
-        return list(filter(_WEIGHT_FILE.fullmatch, save.names)) or self._named_adapters(save)
+        return self.files_at_the_top(save) or self._named_adapters(save)
+
+    def files_at_the_top(self, save: Save) -> list[str]:
+        return list(filter(_WEIGHT_FILE.fullmatch, save.names))
 
     def _named_adapters(self, save: Save) -> list[str]:
         """The subfolders of a run, and those of another trainer's save, are something else."""

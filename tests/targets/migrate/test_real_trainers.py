@@ -241,6 +241,9 @@ def test_fsdp_gets_the_state_of_the_same_steps_taken_on_transformers_model(outco
         schedule.step()
 
     result = migrated(outcome, name, tmp_path / "out")
+    if case.tiny.mtp:
+        assert_refused(result, "no parameters in transformers", "--allow-hyperparameter-changes")
+        result = migrated(outcome, name, tmp_path / "out", allow_hyperparameter_changes=True)
 
     assert result.status == 0, result.err
     other = case.tiny.build()
