@@ -156,7 +156,7 @@ class Trainer(ABC):
     part_folders: tuple[str, ...] = ()
     """The same for a save's subfolders that hold such files."""
 
-    def job_for(self, save: Save) -> str:
+    def job_for(self, save: Save, has_origin: bool = True) -> str:
         """The job that converts this save, which `inspect`, `init` and other jobs' refusals name."""
         return "convert"
 

@@ -111,14 +111,12 @@ def _seen_from(manifest: Path, path: Location) -> str:
     return os.path.join(".", path.relative_to(home)) if path.is_relative_to(home) else str(path)
 
 
-def _job(found: tuple[Trainer, Save] | None) -> str:
-    return found[0].job_for(found[1]) if found else "convert"
-
-
-def _output_and_options(found: tuple[Trainer, Save] | None, origin: str | None, has_lora: bool) -> tuple[str, str]:
+def _output_and_options(
+    job: str, found: tuple[Trainer, Save] | None, origin: str | None, has_lora: bool
+) -> tuple[str, str]:
     trainer, save = found or (None, None)
-    if _job(found) != "convert":
-        has_degree = jobs.options_of(_job(found)).takes_target_tp({})
+    if job != "convert":
+        has_degree = jobs.options_of(job).takes_target_tp({})
         return (_OUTPUT_BY_DEGREE, _DEGREES) if has_degree else ("converted/{run}/{iteration}", "")
     if trainer is HUGGING_FACE and save and save.iteration is None and not has_lora:  # a model that is to be trained
         return (
@@ -140,11 +138,11 @@ def _entry(options: Options) -> tuple[str, str, str, Trainer | None, bool]:
     folder, manifest, origin = options.checkpoint, options.manifest, options.origin_hf_dir
     found = _newest_known(folder)
     trainer, has_lora = found[0] if found else None, bool(found and _has_lora(*found))
-    job = _job(found)
+    job = found[0].job_for(found[1], has_origin=bool(origin)) if found else "convert"
     lacks_origin = bool(found and job == "convert" and not origin and not _names_its_origin(found[1]))
     if origin and storage.exists(Path(origin)):
         origin = _seen_from(manifest, Path(origin))
-    output, rest = _output_and_options(found, "/path/to/the/origin" if lacks_origin else origin, has_lora)
+    output, rest = _output_and_options(job, found, "/path/to/the/origin" if lacks_origin else origin, has_lora)
     name = options.name or storage.real(folder).name or "run"
     spelt = _quoted(_seen_from(manifest, folder).replace("{", "{{").replace("}", "}}"))
     text = _RUN.format(name=_quoted(name), job=job, input=spelt, output=output, options=rest)

@@ -45,10 +45,10 @@ class MegatronLlm(Trainer):
     trackers = (TRACKER,)
     needs_tracker = True
 
-    def job_for(self, save: Save) -> str:
-        """Falcon and GPT, which have no gate, cannot go to Hugging Face."""
+    def job_for(self, save: Save, has_origin: bool = True) -> str:
+        """Going to Hugging Face needs an origin. Falcon and GPT, which have no gate, cannot go there."""
         first = files.first_rank(save)
-        return "convert" if first and first.args.get("glu_activation") else "permute-qkv"
+        return "convert" if has_origin and first and first.args.get("glu_activation") else "permute-qkv"
 
     def weight_files(self, save: Save) -> list[str]:
         return files.rank_files(save)

@@ -33,7 +33,7 @@ class Sat(Trainer):
     trackers = (LATEST,)
     needs_tracker = True
 
-    def job_for(self, save: Save) -> str:
+    def job_for(self, save: Save, has_origin: bool = True) -> str:
         return "sat-reshard"
 
     def weight_files(self, save: Save) -> list[str]:

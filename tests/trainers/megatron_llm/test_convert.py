@@ -68,6 +68,9 @@ def test_any_degrees_and_either_spelling_give_the_trained_model(tmp_path, layout
     ok("convert", **flags)
     assert_same_tensors(hf_weights(tmp_path / "out"), hf_weights(tmp_path / "trained"))
     assert "ckptjobs convert" in ok("inspect", flags["input_dir"]).out
+    for job, origin in ("convert", flags["origin_hf_dir"]), ("permute-qkv", None):
+        ok("init", flags["input_dir"], tmp_path / job, origin_hf_dir=origin)
+        assert f"job: {job}" in (tmp_path / job).read_text()
 
 
 @pytest.mark.parametrize(
