@@ -1,6 +1,7 @@
 """What `.ci/lowest` runs under transformers 4."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -31,27 +32,31 @@ def test_a_config_that_was_worked_out_means_the_same_to_both_versions(tmp_path, 
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
-def test_an_origins_config_that_only_version_5_understands_is_kept_and_said_to_be(tmp_path, name):
-    result = ok("convert", SAVED / name / "dcp", tmp_path / "out", origin_hf_dir=SAVED / name / "hf")
+def test_an_origins_config_from_version_5_gains_the_keys_that_version_4_needs(tmp_path, name):
+    ok("convert", SAVED / name / "dcp", tmp_path / "out", origin_hf_dir=SAVED / name / "hf")
     assert_same_tensors(hf_weights(tmp_path / "out"), hf_weights(SAVED / name / "hf"))
-    assert (tmp_path / "out" / "config.json").read_text() == (SAVED / name / "hf" / "config.json").read_text()
-    assert "version 4 would pass over" in result.err
+    assert_computes_as_under_version_5(tmp_path / "out", name)
 
 
-def test_experts_that_version_5_stacked_are_refused_for_want_of_it(tmp_path):
-    result = cli("convert", SAVED / "qwen3_moe" / "dcp", tmp_path / "out", origin_hf_dir=SAVED / "qwen3_moe" / "hf")
+def test_experts_that_version_5_stacked_are_taken_apart_only_where_we_know_how(tmp_path):
+    home = SAVED / "mixtral"
+    ok("convert", home / "dcp", tmp_path / "out", origin_hf_dir=home / "hf")
+    assert_same_tensors(hf_weights(tmp_path / "out"), hf_weights(home / "hf"))
+
+    bare = shutil.copytree(home / "hf", tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    result = cli("convert", home / "dcp", tmp_path / "other", origin_hf_dir=bare)
     assert_refused(result, "stacked experts", "needs transformers 5")
 
 
-def test_a_model_that_version_4_does_not_know_goes_by_its_headers_and_what_is_unchecked_is_said(tmp_path):
+def test_a_model_that_version_4_does_not_know_goes_by_its_headers_and_what_is_unchecked_is_refused(tmp_path):
     origin = SAVED / LATER / "hf"
     saved = save_dcp(hf_weights(origin), tmp_path / "in")
     ok("convert", saved, tmp_path / "out", origin_hf_dir=origin)
     assert_same_tensors(hf_weights(tmp_path / "out"), hf_weights(origin))
 
-    result = ok("convert", saved, tmp_path / "cast", origin_hf_dir=origin, dtype="bfloat16")
-
-    assert "must stay float32 is not checked" in result.err and "knows no model of type" in result.err
+    flags = {"origin_hf_dir": origin, "dtype": "bfloat16"}
+    assert_refused(cli("convert", saved, tmp_path / "cast", **flags), "must stay float32", "knows no model of type")
+    ok("convert", saved, tmp_path / "cast", allow_unchecked=True, **flags)
     assert_refused(cli("convert", origin, tmp_path / "dcp", to="dcp"), "knows no model of type", "Upgrade transformers")
 
 

@@ -190,7 +190,9 @@ def test_a_transposing_copy_fills_every_tile(shape, dtype):
         assert out.tobytes() == given.tobytes()
 
 
-@pytest.mark.parametrize("name", [name for name, dtype in dtypes.BY_NAME.items() if dtype.floating])
+@pytest.mark.parametrize(
+    "name", [name for name, dtype in dtypes.BY_NAME.items() if dtype.floating and hasattr(torch, name)]
+)
 def test_non_finite_values_are_counted_as_torch_counts_them(name):
     dtype = dtypes.BY_NAME[name]
     top = np.arange(1 << min(16, 8 * dtype.size), dtype=dtype.raw) << dtype.raw.type(max(0, 8 * dtype.size - 16))

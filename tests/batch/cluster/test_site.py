@@ -77,7 +77,7 @@ def test_a_job_that_is_held_or_can_never_start_fails_status_and_ends_the_wait(pr
 def test_a_time_limit_that_sbatch_never_takes_is_a_wrong_setting(project):
     project.save(100)
     project.write(slurm={"time": "2:00:00", "extra": {"time-min": "3:00:00"}})
-    assert_refused(project("submit"), "time", "Mend")
+    assert_refused(project("submit"), "time", "Fix the manifest")
 
 
 def test_one_submit_sends_a_chain_and_a_refusal_upstream_is_reported_once(project, gate):
