@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from ckptjobs.engine.fill_threads import FillThreads
 from ckptjobs.engine.non_finite import NonFinite
-from ckptjobs.engine.output_files import PAGE, Block, Output, Stream, StreamedOutput, blocks
+from ckptjobs.engine.output_files import PAGE, Block, Output, Stream, StreamedOutput, blocks, page_buffer
 from ckptjobs.engine.plan import File, Unit
 from ckptjobs.storage.streams import CORES, Streams
 from ckptjobs.tensors.lazy import Lazy
@@ -91,17 +91,17 @@ class _Slot:
     """A buffer that is filled and written over and over."""
 
     def __init__(self) -> None:
-        self._buffer = np.empty(BLOCK + BLOCK // 16, np.uint8)
+        self._buffer = page_buffer(BLOCK + BLOCK // 16)
 
     def fill(self, blocks: Sequence[Block | None], reader: Reader) -> list[memoryview]:
         """For each block, the bytes from the start of its first page."""
-        needed = PAGE + sum(block.size + 2 * PAGE for block in blocks if block)
+        needed = sum(block.size + 2 * PAGE for block in blocks if block)
         if needed > self._buffer.size:
-            self._buffer = np.empty(needed + BLOCK // 16, np.uint8)
-        buffer, view, address = self._buffer, self._buffer.data, self._buffer.ctypes.data
+            self._buffer = page_buffer(needed + BLOCK // 16)
+        buffer, view = self._buffer, self._buffer.data
         filled, at, reads = [], 0, Reads(reader)
         for block in filter(None, blocks):
-            first = at + -(address + at) % PAGE
+            first = at + -at % PAGE
             at = first + block.lead
             filled.append(view[first : at + block.size])
             for part, size, start, shape in block.pieces:

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import io
+import mmap
 import os
 import resource
 import threading
@@ -13,18 +14,23 @@ from math import prod
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from xxhash import xxh3_128
 from zlib_ng.zlib_ng import crc32
 
 from ckptjobs import storage
 from ckptjobs.engine.plan import File, Part, Trailer, size_of
 from ckptjobs.tensors.boxes import Shape, regions
+from ckptjobs.tensors.dtypes import Array
 from ckptjobs.tensors.lazy import Lazy, Moved
 
 PAGE = 4096
 """Writes begin and end at multiples of this, in the file and in memory, as a disk needs that is written directly."""
 
+_MOST_PIECES = 2048  # of a block, which the headers of tiny tensors would otherwise grow without end
+_HUGE_PAGE = 2 << 20
 _RELEASE_EVERY = 32 << 20
+_FLUSH_EVERY = 256 << 20  # of a file that is written directly. It fills no page cache, and each flush stalls the disk.
 
 Piece = tuple[Part, int, Shape, Shape]
 """A part, or a region of a tensor: its bytes, and the region's start and shape."""
@@ -42,13 +48,16 @@ class Block(NamedTuple):
 
 
 def blocks(file: File, most: int, stretch: int = 1) -> Iterator[Block]:
-    """Cut the file by its tensors' bytes alone, so that sibling ranks are cut at the same rows.
+    """Cut the file by its tensors' bytes and its count of parts alone, so that sibling ranks are cut at the same rows.
 
     A block takes `stretch` times as much of tensors that are only moved, and so need no memory besides.
     """
     pieces: list[Piece] = []
     position = size = held = 0
     for part in file.parts:
+        if len(pieces) >= _MOST_PIECES:
+            yield Block(position, size, pieces)
+            pieces, position, size, held = [], position + size, 0, 0
         if not isinstance(part, Lazy):
             length = size_of(part)
             pieces.append((part, length, (), ()))
@@ -63,6 +72,16 @@ def blocks(file: File, most: int, stretch: int = 1) -> Iterator[Block]:
             pieces.append((part, length, start, shape))
             size, held = size + length, held + weight
     yield Block(position, size, pieces)
+
+
+def page_buffer(size: int) -> Array:
+    """On huge pages, where Linux gives them. Over small ones, it cuts a direct write into requests of about 1 MiB."""
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    whole = np.frombuffer(mapping, np.uint8)
+    start = -whole.ctypes.data % _HUGE_PAGE
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return whole[start : start + size]
 
 
 def _blocks_read() -> int:
@@ -174,8 +193,9 @@ class Output:
 
     def release(self, end: int, background: Executor) -> None:
         """Have pages written back, and those that are written dropped, so that the disk works while we copy."""
+        every = _FLUSH_EVERY if self.is_direct else _RELEASE_EVERY
         with self._lock:
-            if end - self._released < _RELEASE_EVERY or (self._releasing and not self._releasing.done()):
+            if end - self._released < every or (self._releasing and not self._releasing.done()):
                 return
             self._await_release()
             self._released, self._releasing = end, background.submit(self._release, end)

@@ -144,6 +144,7 @@ def test_a_write_back_error_that_the_kernel_reports_once_fails_the_job(job, tmp_
         fsync(descriptor)
 
     monkeypatch.setattr(output_files, "_RELEASE_EVERY", 1000)
+    monkeypatch.setattr(output_files, "_FLUSH_EVERY", 1000)
     monkeypatch.setattr(os, "fsync", failing_once)
     result = job()
     assert result.status == 1 and "model.safetensors: Input/output error" in result.err
