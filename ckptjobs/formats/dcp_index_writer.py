@@ -1,6 +1,7 @@
 """A DCP folder's `.metadata`, pickled as its entries are added. As objects, they would take ten times the memory."""
 
 import pickle
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -11,16 +12,25 @@ from ckptjobs.tensors.boxes import Shape
 from ckptjobs.tensors.dtypes import DType
 
 _METADATA = "torch.distributed.checkpoint.metadata"
+_FILE_SYSTEM = "torch.distributed.checkpoint.filesystem"
+_BININT = struct.Struct("<ci")
+
+Place = tuple[str, int, int]
+"""A data file's name, and a start and a size in it."""
 
 
 def _opcodes(value: Any) -> bytes:
     return pickles.fragment(value, lambda _: None)
 
 
-def _plain(value: int | str) -> bytes:
+def _integer(value: int) -> bytes:
+    return _BININT.pack(pickle.BININT, value) if 0 <= value < 1 << 31 else _opcodes(int(value))
+
+
+def _key(value: str | int) -> bytes:
     """As `_opcodes`, but quick."""
     if not isinstance(value, str):
-        return pickle.dumps(int(value), 2)[2:-1]
+        return _integer(value)
     data = value.encode(errors="surrogatepass")
     return pickle.SHORT_BINUNICODE + bytes([len(data)]) + data if len(data) < 256 else _opcodes(value)
 
@@ -49,53 +59,57 @@ class IndexWriter:
         self._memo: list[bytes] = []
         self._entries: dict[str, bytes] = {}
         self._places = bytearray()
-        self._text = cache(lambda text: self._memoized(_plain(text)))
-        self._class = cache(lambda name, module=_METADATA: self._memoized(_opcodes(named(module, name))))
+        self._text = cache(lambda text: self._memoized(_key(text)))
         self._shape = cache(lambda shape: self._memoized(self._size(shape)))
         self._properties = cache(lambda dtype: self._memoized(_properties(dtype)))
+        self._size_class = self._memoized(_opcodes(named("torch", "Size")))
+        self._box = self._template("ChunkStorageMetadata", "offsets", "sizes")
+        self._tensor = self._template("TensorStorageMetadata", "properties", "size", "chunks")
+        self._no_tensor = self._template("BytesStorageMetadata") % ()
+        self._chunk_key = self._template("MetadataIndex", "fqn", "index", "offset")
+        self._object_key = self._template("MetadataIndex", "fqn", "index")
+        self._place = self._template("_StorageInfo", "relative_path", "offset", "length", module=_FILE_SYSTEM)
 
     def _memoized(self, opcodes: bytes) -> bytes:
         """Gives the opcodes that fetch it."""
         index = len(self._memo)
         self._memo.append(opcodes + pickle.MEMOIZE + pickle.POP)
-        return pickle.BINGET + bytes([index]) if index < 256 else pickle.LONG_BINGET + index.to_bytes(4, "little")
+        return pickle.BINGET + bytes([index]) if index < 256 else _BININT.pack(pickle.LONG_BINGET, index)
+
+    def _template(self, name: str, *fields: str, module: str = _METADATA) -> bytes:
+        """The opcodes of an object of this class, with a `%b` for each field's value."""
+        kind, *keys = self._memoized(_opcodes(named(module, name))), *map(self._text, fields)
+        state = _dict(key.replace(b"%", b"%%") + b"%b" for key in keys) + pickle.BUILD if keys else b""
+        return kind.replace(b"%", b"%%") + pickle.EMPTY_TUPLE + pickle.NEWOBJ + state
 
     def _size(self, counts: Shape) -> bytes:
-        return self._class("Size", "torch") + _tuple(list(map(_plain, counts))) + pickle.TUPLE1 + pickle.REDUCE
+        return self._size_class + _tuple(list(map(_integer, counts))) + pickle.TUPLE1 + pickle.REDUCE
 
-    def _object(self, kind: bytes, **fields: bytes) -> bytes:
-        items = [self._text(name) + value for name, value in fields.items()]
-        return kind + pickle.EMPTY_TUPLE + pickle.NEWOBJ + _dict(items) + pickle.BUILD
+    def add_tensor(self, name: str, dtype: DType, shape: Shape, chunks: Iterable[tuple[Shape, Shape, Place]]) -> None:
+        """Each chunk has its offsets, its shape and its place."""
+        boxes = bytearray(pickle.MARK)
+        for number, (start, size, place) in enumerate(chunks):
+            offsets = self._size(start)
+            boxes += self._box % (offsets, self._shape(size))
+            self._add_place(self._chunk_key % (self._text(name), _integer(number), offsets), *place)
+        self._entries[name] = self._tensor % (self._properties(dtype), self._shape(shape), boxes + pickle.LIST)
 
-    def add_tensor(self, name: str, dtype: DType, shape: Shape, chunks: Iterable[tuple[Shape, Shape]]) -> None:
-        kind = self._class("ChunkStorageMetadata")
-        boxes = [self._object(kind, offsets=self._size(at), sizes=self._shape(size)) for at, size in chunks]
-        self._entries[name] = self._object(
-            self._class("TensorStorageMetadata"),
-            properties=self._properties(dtype),
-            size=self._shape(shape),
-            chunks=b"".join([pickle.MARK, *boxes, pickle.LIST]),
-        )
+    def add_object(self, name: str, place: Place) -> None:
+        self._entries[name] = self._no_tensor
+        self._add_place(self._object_key % (self._text(name), pickle.NONE), *place)
 
-    def add_object(self, name: str) -> None:
-        self._entries[name] = self._class("BytesStorageMetadata") + pickle.EMPTY_TUPLE + pickle.NEWOBJ
-
-    def add_place(self, name: str, chunk: tuple[int, Shape] | None, file: str, start: int, size: int) -> None:
-        """`chunk` is a tensor's chunk's number and offsets."""
-        key = {"index": _plain(chunk[0]), "offset": self._size(chunk[1])} if chunk else {"index": pickle.NONE}
-        self._places += self._object(self._class("MetadataIndex"), fqn=self._text(name), **key)
-        kind = self._class("_StorageInfo", "torch.distributed.checkpoint.filesystem")
-        self._places += self._object(kind, relative_path=self._text(file), offset=_plain(start), length=_plain(size))
+    def _add_place(self, key: bytes, file: str, start: int, size: int) -> None:
+        self._places += key + self._place % (self._text(file), _integer(start), _integer(size))
 
     def pickled(self, paths: Mapping[str, tuple[str | int, ...]] | None) -> bytes:
         """`paths` are the keys that lead to each entry in the nested state dict. By default that is its name alone."""
         keys = paths.items() if paths else ((name, (name,)) for name in self._entries)
-        metadata = self._object(
-            self._class("Metadata"),
-            state_dict_metadata=_dict(self._text(name) + entry for name, entry in self._entries.items()),
-            planner_data=_dict(self._text(name) + _tuple(list(map(self._text, path))) for name, path in keys),
-            storage_data=_dict([self._places]),
-            storage_meta=pickle.NONE,
-            version=_plain("1.0.0"),
-        )
+        fields = {
+            "state_dict_metadata": _dict(self._text(name) + entry for name, entry in self._entries.items()),
+            "planner_data": _dict(self._text(name) + _tuple(list(map(self._text, path))) for name, path in keys),
+            "storage_data": _dict([self._places]),
+            "storage_meta": pickle.NONE,
+            "version": _key("1.0.0"),
+        }
+        metadata = self._template("Metadata", *fields) % tuple(fields.values())
         return b"".join([pickle.PROTO, b"\x04", *self._memo, metadata, pickle.STOP])

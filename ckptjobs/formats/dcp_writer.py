@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptjobs.engine.plan import File, Part, size_of
 from ckptjobs.formats import dcp, torch_file
-from ckptjobs.formats.dcp_index_writer import IndexWriter
+from ckptjobs.formats.dcp_index_writer import IndexWriter, Place
 from ckptjobs.tensors.boxes import Shape, regions
 from ckptjobs.tensors.lazy import Lazy
 
@@ -49,7 +49,7 @@ def files(
     index = IndexWriter()
     archives: dict[object, tuple[list[Part], int]] = {}
 
-    def store(name: str, tree: Any, chunk: tuple[int, Shape] | None = None) -> None:
+    def store(name: str, tree: Any, rank: int = 0) -> Place:
         kind = (tree.dtype, tree.shape) if isinstance(tree, Lazy) else id(tree)
         if kind not in archives:  # chunks of one shape differ in their data alone
             archives[kind] = (made := torch_file.parts(tree)), sum(map(size_of, made))
@@ -61,19 +61,17 @@ def files(
         if not ranks and ends[-1] and ends[-1] + size > _FILE_BYTES:
             contents.append([])
             ends.append(0)
-        number = (chunk[0] if chunk else 0) if ranks else len(contents) - 1
+        number = rank if ranks else len(contents) - 1
         contents[number] += parts
-        index.add_place(name, chunk, _data_file(number), ends[number], size)
         ends[number] += size
+        return _data_file(number), ends[number] - size, size
 
     for name, tensor in tensors.items():
-        chunks = list(cut(name, tensor))
-        for number, (offsets, shape) in enumerate(chunks):
-            store(name, tensor.crop(offsets, shape), (number, offsets))
+        boxes = enumerate(cut(name, tensor))
+        chunks = ((start, shape, store(name, tensor.crop(start, shape), rank)) for rank, (start, shape) in boxes)
         index.add_tensor(name, tensor.dtype, tensor.shape, chunks)
     for name, tree in (objects or {}).items():
-        store(name, tree)
-        index.add_object(name)
+        index.add_object(name, store(name, tree))
 
     index_file = File(folder + dcp.INDEX, [index.pickled(paths)])
     names = cache(lambda: dict(zip(chunks_stored, chunk_names, strict=True)))

@@ -90,10 +90,9 @@ class Reader:
             if error is None and self._finishing:
                 self.settle()
         finally:
-            while self._descriptors:
-                self._descriptors.popitem()[1].close()
-            while self._failed:
-                self._failed.pop().close()
+            descriptors = [*self._descriptors.values(), *self._failed]
+            self._descriptors, self._failed = {}, []
+            self.streams.map(lambda descriptor: descriptor.close(), descriptors)
 
     def once(self, key: Hashable) -> threading.Lock:
         """A lock for setting up `key` in one thread alone. Other keys seldom share it."""

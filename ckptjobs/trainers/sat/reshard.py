@@ -6,6 +6,7 @@ from ckptjobs.core.errors import Refusal, log, some
 from ckptjobs.engine.plan import Plan, alone, together
 from ckptjobs.models.quantization.glm import quantized
 from ckptjobs.storage.location import Location
+from ckptjobs.storage.streams import overlapped
 from ckptjobs.tensors.dtypes import FLOAT16
 from ckptjobs.tensors.lazy import Lazy
 from ckptjobs.tensors.reader import Reader
@@ -38,13 +39,14 @@ def _require_joinable_scales(layout: Layout, tp: int, where: Location) -> None:
 
 def _drifted(layout: Layout, where: Location, allowed: bool) -> list[str]:
     """The tensors whose copies differ from rank 0's, each with the largest difference."""
-    drifts = {}
+    names = model.replicated(layout)
+    pairs = [(name, first, other) for name in names for first, *others in [layout.copies(name)] for other in others]
     with Reader() as reader:
-        for name in model.replicated(layout):
-            first, *others = layout.copies(name)
-            gaps = [gap(first, other, reader) for other in others]
-            if any(found.count for found in gaps):
-                drifts[name] = max(found.largest for found in gaps)
+        gaps = overlapped(lambda pair: gap(pair[1], pair[2], reader), pairs)
+    drifts: dict[str, float] = {}
+    for (name, _, _), difference in zip(pairs, gaps, strict=True):
+        if difference.count:
+            drifts[name] = max(drifts.get(name, 0), difference.largest)
     found = [f"{name} (by {drifts[name]:.6g})" for name in sorted(drifts, key=lambda name: -drifts[name])]
     if found and not allowed:
         fix = (
