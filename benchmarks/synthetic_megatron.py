@@ -20,7 +20,11 @@ from ckptjobs.trainers.megatron import arguments
 from ckptjobs.trainers.megatron.checkpoint import Degrees, Target
 from ckptjobs.trainers.megatron.names import Spelling
 
-_noise = cache(os.urandom)  # copies of one tensor must agree
+
+@cache  # copies of one tensor must agree
+def _noise(size: int) -> bytes:
+    """Finite in any dtype."""
+    return os.urandom(size).translate(bytes(range(64)) * 4)
 
 
 def _save(files: Iterable[File], folder: Path, sparse: bool) -> None:
