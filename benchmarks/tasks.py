@@ -1,13 +1,13 @@
-"""How a conversion scales with `slurm.tasks`: `python -m benchmarks.tasks FOLDER [TASKS ...]`.
+"""How a conversion of 2 GB scales with `slurm.tasks`: `python -m benchmarks.tasks FOLDER 1 2 4`.
 
-It submits to the Slurm on PATH. FOLDER is on the file system that is to be measured, and gets 2 GB in and 2 GB out.
+It submits to the Slurm on PATH. FOLDER is on the file system that is to be measured. The input is written there if it
+is absent, so it can be made beforehand, with no numbers, through a quicker mount.
 """
 
 import json
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -29,11 +29,10 @@ def submitted(root: Path, tasks: int) -> float:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(dir=sys.argv[1]) as scratch:
-        root = Path(scratch)
+    root = Path(sys.argv[1]).absolute()
+    if not (root / "in").exists():
         synthetic_megatron.write(qwen3_moe(2, 2048, 512), root, sparse=False)
-        size = meter.size_of(root / "in")
-        for tasks in map(int, sys.argv[2:] or (1, 2, 4)):
-            seconds = submitted(root, tasks)
-            print(f"{tasks} tasks: {size / 1e9:.2f} GB in {seconds:.1f} s", flush=True)
-            shutil.rmtree(root / "out")
+    for tasks in map(int, sys.argv[2:]):
+        seconds = submitted(root, tasks)
+        print(f"{tasks} tasks: {meter.size_of(root / 'out') / 1e9:.2f} GB in {seconds:.1f} s", flush=True)
+        shutil.rmtree(root / "out")

@@ -91,3 +91,8 @@ def test_a_disk_that_takes_less_than_it_is_asked_still_gets_the_whole_file(tmp_p
         monkeypatch.setattr(os, "pwrite", short if trouble == "writes short" else refusing)
     assert_written_whole(tmp_path, [b"header", random.Random(0).randbytes(2 * copier.BLOCK + 5)])
     assert writes
+
+
+def test_the_headers_of_tiny_tensors_do_not_grow_a_block_without_end(tmp_path, writes):
+    assert_written_whole(tmp_path, [bytes([n % 251]) * (2 if n % 2 else 1500) for n in range(20_000)])
+    assert max(size for _, size in writes) < 4 << 20
