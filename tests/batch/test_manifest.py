@@ -67,6 +67,7 @@ def test_a_manifest_as_people_save_and_type_it_gives_the_same_items(trained, mon
         ("origin_hf_dir", "origin", ["line 9", "origin_hf_dir"]),
         ("    job:", "    input: a\n    job:", ["line 7", "line 5", "'input'"]),
         ("fsdp-to-hf", "fsdp2hf", ["line 5", "nearest is fsdp-to-hf"]),
+        ("fsdp-to-hf", "xyz", ["line 5", "Choose one of convert, "]),
         ("version: 1", "version: 2", ["line 1", "version '2'"]),
         ("version: 1", "", ["lacks the key `version`"]),
         ("    input: runs/dense\n", "", ["line 4", "`input`"]),

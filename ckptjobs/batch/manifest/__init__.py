@@ -183,8 +183,9 @@ def _run(name: str, node: Node, defaults: Mapping[str, Node], slurm: Slurm, cont
         )
     job = keys["job"].text().lower()
     if job not in jobs.JOBS:
-        nearest = difflib.get_close_matches(job[:100], jobs.JOBS, 1, 0)[0]
-        raise keys["job"].refuse(f"there is no job {job!r}", f"The nearest is {nearest}, of {', '.join(jobs.JOBS)}.")
+        nearest = difflib.get_close_matches(job[:100], jobs.JOBS, 1, 0.4)
+        choice = f"The nearest is {nearest[0]}," if nearest else "Choose one"
+        raise keys["job"].refuse(f"there is no job {job!r}", f"{choice} of {', '.join(jobs.JOBS)}.")
     kind = jobs.options_of(job)
     options = keys.get("options", replace(node, value=None))
     if "target_tp" in keys and not kind.takes_target_tp({key: one.value for key, one in options.mapping().items()}):
