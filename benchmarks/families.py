@@ -16,7 +16,7 @@ from tests.trainers.megatron.bridge.models import BRIDGED
 
 JOBS = {
     "to Megatron": "hf megatron --to megatron --allow-incomplete-flags",
-    "from Megatron": "megatron out --origin-hf-dir hf",
+    "from Megatron": "megatron out --origin-hf-dir hf --allow-origin-mismatch",
     "from FSDP": "fsdp out --origin-hf-dir saved",
 }
 

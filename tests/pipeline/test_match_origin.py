@@ -16,10 +16,12 @@ from ckptjobs.hf.weights import expert_stacks
 from ckptjobs.tensors.dtypes import BFLOAT16, FLOAT16
 from tests.helpers import assert_refused, assert_same_tensors, cli, hf_weights, ok, randomized, save_dcp
 from tests.trainers.fsdp.trainers import saved_pair
+from tests.trainers.megatron.bridge.models import BRIDGED
 
 MOE = {"num_experts_per_tok": 2, "num_local_experts": 11, "num_experts": 11, "moe_intermediate_size": 14}
 DEEPSEEK = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 14}
 DEEPSEEK |= {"first_k_dense_replace": 1, "q_lora_rank": 12, "kv_lora_rank": 8, "num_key_value_heads": 4}
+COMMON_STACKS = ("deepseek_v2", "deepseek_v3", "glm4_moe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
 
 
 def convert(root, state=None, **flags):
@@ -334,13 +336,22 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path):
 
 
 @pytest.mark.parametrize("width", [12, 14, 24])
-@pytest.mark.parametrize("model_type", expert_stacks.BY_MODEL_TYPE)
+@pytest.mark.parametrize("model_type", COMMON_STACKS)
 def test_the_common_families_stacked_experts_need_no_transformers(tmp_path, monkeypatch, model_type, width):
     """At the widths 12 and 24 one of the stacks is square, so its shape cannot show a transpose."""
     sizes = DEEPSEEK if model_type.startswith(("deepseek", "glm4")) else MOE | {"head_dim": 6}
     model, want = saved_pair(tmp_path, model_type, **sizes | {"moe_intermediate_size": width})
     monkeypatch.setattr(Architecture, "__init__", lambda *_: pytest.fail("transformers was asked"))
     assert_same_tensors(converted(tmp_path, {"model": model.state_dict()}), want)
+
+
+@pytest.mark.parametrize("model_type", sorted(expert_stacks.BY_MODEL_TYPE.keys() - COMMON_STACKS))
+def test_other_families_stacked_experts_need_no_transformers(tmp_path, monkeypatch, model_type):
+    model = BRIDGED[model_type].build()
+    model.save_pretrained(tmp_path / "origin")
+    randomized(model, seed=2).save_pretrained(tmp_path / "trained")
+    monkeypatch.setattr(Architecture, "__init__", lambda *_: pytest.fail("transformers was asked"))
+    assert_same_tensors(converted(tmp_path, {"model": model.state_dict()}), hf_weights(tmp_path / "trained"))
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -40,7 +40,11 @@ class Stacks(NamedTuple):
         return result
 
 
+_AS_QWEN = (
+    *("beam", "deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm4v_moe", "glm_moe_dsa"),
+    *("olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "sarvam_mla"),
+)
 BY_MODEL_TYPE = {
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe", "olmoe", "qwen2_moe", "qwen3_moe"), Stacks()),
-    "mixtral": Stacks("block_sparse_moe", "w1", "w3", "w2"),
+    **dict.fromkeys(_AS_QWEN, Stacks()),
+    **dict.fromkeys(("minimax_m2", "mixtral"), Stacks("block_sparse_moe", "w1", "w3", "w2")),
 }
