@@ -5,6 +5,8 @@ import errno
 import os
 import re
 import struct
+from collections.abc import Iterator
+from functools import partial
 
 from xxhash import xxh3_128
 
@@ -12,6 +14,7 @@ from ckptjobs import storage
 from ckptjobs.core import limits
 from ckptjobs.storage.location import Location
 from ckptjobs.storage.store import OpenFile
+from ckptjobs.storage.streams import MOST, Streams
 
 _TAIL = 2048  # holds the whole directory of a DCP chunk
 _END = struct.Struct("<4s8x2I2x")
@@ -24,15 +27,30 @@ def digest(path: Location) -> str | None:
     status = storage.fresh_status(path)
     if status is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-    total, end = xxh3_128(), status.st_size
+    total = xxh3_128()
     with contextlib.closing(storage.store_of(path).open(path, status)) as file:
-        while end:
-            found = _last_directory(file, end)
-            if found is None or _UNSUMMED.search(found[0]):
+        for directory in _directories(file, status.st_size):
+            if directory is None or _UNSUMMED.search(directory):
                 return None
-            directory, end = found
             total.update(directory)
     return total.hexdigest()
+
+
+def _directories(file: OpenFile, end: int) -> Iterator[bytes | None]:
+    """From the last archive to the first. Each tells where the one before it ends, which would take a request each.
+
+    But a file of many archives has long runs of one size, such as experts. So we read ahead by as many as were alike.
+    """
+    streams, size, alike = Streams(), end, 0
+    ahead: dict[int, tuple[bytes, int] | None] = {}
+    while end:
+        if end not in ahead:
+            ends = range(end, 0, -size)[: 1 + min(alike, MOST)]
+            ahead = dict(zip(ends, streams.map(partial(_last_directory, file), ends), strict=True))
+        directory, start = ahead[end] or (None, 0)
+        yield directory
+        alike = alike + 1 if end - start == size else 0
+        size, end = end - start, start
 
 
 def _read(file: OpenFile, size: int, position: int) -> bytes:
